@@ -1,0 +1,241 @@
+#include "copy.h"
+
+#include <string.h>
+
+#include "convert.h"
+
+/* Strides count bytes, or bits on a packed side. */
+typedef struct {
+    int64_t extent, to, from;
+} Axis;
+
+/* The copy as blocks of `axes[1]` rows and `axes[0]` columns, one for each index of the rest. */
+typedef struct {
+    Axis axes[MAX_DIMS + 2];
+    int count;
+    CopySide to, from;
+    int64_t to_item, from_item; /* bytes of an element that is not packed */
+    bool plain;                 /* only bytes are moved */
+    Conversion conversion;
+    Mover in, out; /* `in` alone for a plain copy; else to and from the tiles */
+    int64_t tile_rows, tile_columns;
+} Plan;
+
+static int64_t smaller(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static bool is_packed(const CopySide *side) {
+    return side->traits & TRAIT_PACKED;
+}
+
+static int64_t stride_unit(const CopySide *side) {
+    return is_packed(side)                     ? dtype_packed_bits(side->dtype)
+           : side->traits & TRAIT_BYTE_STRIDES ? 1
+                                               : dtype_itemsize(side->dtype);
+}
+
+/* Sorts the axes by the destination's strides, and merges those that continue one another. */
+static void collapse_axes(Plan *plan, const CopyJob *job) {
+    Axis *axes = plan->axes;
+    int count = 0;
+    for (int i = job->ndim - 1; i >= 0; i--) {
+        if (job->shape[i] == 1)
+            continue;
+        Axis axis = {job->shape[i], job->to.strides[i] * stride_unit(&job->to),
+                     job->from.strides[i] * stride_unit(&job->from)};
+        int place = count++;
+        for (; place > 0 && magnitude(axes[place - 1].to) > magnitude(axis.to); place--)
+            axes[place] = axes[place - 1];
+        axes[place] = axis;
+    }
+    plan->count = 0;
+    for (int i = 0; i < count; i++) {
+        Axis *last = plan->count ? &axes[plan->count - 1] : NULL;
+        if (last && axes[i].to - last->to == last->to * (last->extent - 1) &&
+            axes[i].from - last->from == last->from * (last->extent - 1))
+            last->extent *= axes[i].extent;
+        else
+            axes[plan->count++] = axes[i];
+    }
+}
+
+/* A short run that is whole on both sides, such as a pixel, moves as one item. */
+static void fold_short_runs(Plan *plan) {
+    Axis first = plan->axes[0];
+    if (plan->count < 3 || first.to != plan->to_item || first.from != plan->from_item ||
+        first.extent * plan->to_item > 64)
+        return;
+    plan->to_item = plan->from_item = first.extent * plan->to_item;
+    memmove(plan->axes, plan->axes + 1, (size_t)--plan->count * sizeof(Axis));
+}
+
+/* The rows follow the axis along which the source is densest, if that is not the columns'. */
+static void choose_rows(Plan *plan) {
+    while (plan->count < 2)
+        plan->axes[plan->count++] = (Axis){1, plan->to_item, plan->from_item};
+    Axis *axes = plan->axes;
+    int best = 0;
+    for (int i = 1; i < plan->count; i++)
+        if (axes[i].from != 0 && magnitude(axes[i].from) < magnitude(axes[best].from))
+            best = i;
+    if (best > 1) {
+        Axis rows = axes[best];
+        memmove(axes + 2, axes + 1, (size_t)(best - 1) * sizeof(Axis));
+        axes[1] = rows;
+    }
+}
+
+static void prepare_movers(Plan *plan) {
+    Axis columns = plan->axes[0], rows = plan->axes[1];
+    const Kernels *kernels = plan->conversion.kernels;
+    if (plan->plain) {
+        BlockStrides strides = {plan->to_item, rows.to, columns.to, rows.from, columns.from};
+        kernels->prepare(&plan->in, strides, rows.extent, columns.extent);
+        return;
+    }
+    int64_t widest = plan->from_item > plan->to_item ? plan->from_item : plan->to_item;
+    int64_t length = smaller(RUN_LENGTH, RUN_BYTES / widest);
+    bool turned = rows.extent > 1 && magnitude(rows.from) < magnitude(columns.from);
+    int64_t wide = smaller(columns.extent, turned ? length / smaller(rows.extent, 32) : length);
+    plan->tile_columns = wide ? wide : 1;
+    plan->tile_rows = smaller(rows.extent, length / plan->tile_columns);
+
+    /* A tile's rows are `tile_columns` apart, also in the narrower tiles at the edge. */
+    int64_t in = plan->from_item, out = plan->to_item;
+    kernels->prepare(&plan->in,
+                     (BlockStrides){in, plan->tile_columns * in, in, rows.from, columns.from},
+                     plan->tile_rows, plan->tile_columns);
+    kernels->prepare(&plan->out,
+                     (BlockStrides){out, rows.to, columns.to, plan->tile_columns * out, out},
+                     plan->tile_rows, plan->tile_columns);
+}
+
+/* Moves `count` elements between bits, `step` apart from `bit` on, and bytes, lowest bit first. */
+static void unpack(const CopySide *side, int64_t bit, int64_t step, char *to, int64_t count) {
+    int64_t width = dtype_packed_bits(side->dtype), item = dtype_itemsize(side->dtype);
+    memset(to, 0, (size_t)(count * item));
+    for (bit += side->first_bit; count--; bit += step, to += item)
+        for (int64_t i = 0; i < width; i++)
+            to[i >> 3] |= (char)((side->data[(bit + i) >> 3] >> ((bit + i) & 7) & 1) << (i & 7));
+}
+
+static void pack(const CopySide *side, int64_t bit, int64_t step, const char *from, int64_t count) {
+    int64_t width = dtype_packed_bits(side->dtype), item = dtype_itemsize(side->dtype);
+    bool truth = dtype_is_bool(side->dtype);
+    for (bit += side->first_bit; count--; bit += step, from += item) {
+        for (int64_t i = 0; i < width; i++) {
+            int set = truth ? *from != 0 : from[i >> 3] >> (i & 7) & 1, place = (bit + i) & 7;
+            char *byte = &side->data[(bit + i) >> 3];
+            *byte = (char)((*byte & ~(1 << place)) | set << place);
+        }
+    }
+}
+
+/* Gathers a tile, converts it and scatters it. A side whose rows are whole is used in place. */
+static bool convert_tile(const Plan *plan, int64_t to, int64_t from, int64_t rows,
+                         int64_t columns) {
+    _Alignas(64) char gathered[RUN_BYTES], converted[RUN_BYTES];
+    Axis column = plan->axes[0], row = plan->axes[1];
+    int64_t in_row = plan->tile_columns * plan->from_item;
+    int64_t out_row = plan->tile_columns * plan->to_item;
+    bool changes = conversion_changes_values(&plan->conversion);
+    bool in_place = plan->tile_rows == 1 || columns >= 64;
+
+    const char *in = gathered;
+    if (is_packed(&plan->from))
+        for (int64_t i = 0; i < rows; i++)
+            unpack(&plan->from, from + i * row.from, column.from, gathered + i * in_row, columns);
+    else if (in_place && changes && column.from == plan->from_item)
+        in = plan->from.data + from, in_row = row.from;
+    else
+        plan->in.run(&plan->in, gathered, plan->from.data + from, rows, columns);
+
+    char *out = changes ? converted : gathered;
+    bool direct = changes && !is_packed(&plan->to) && column.to == plan->to_item &&
+                  (in_place || row.to == out_row);
+    if (direct)
+        out = plan->to.data + to, out_row = row.to;
+
+    bool fits = true;
+    if (changes && in_row == columns * plan->from_item && out_row == columns * plan->to_item)
+        fits = conversion_run(&plan->conversion, out, in, rows * columns);
+    else if (changes)
+        for (int64_t i = 0; i < rows; i++)
+            fits &= conversion_run(&plan->conversion, out + i * out_row, in + i * in_row, columns);
+
+    if (is_packed(&plan->to))
+        for (int64_t i = 0; i < rows; i++)
+            pack(&plan->to, to + i * row.to, column.to, out + i * out_row, columns);
+    else if (!direct)
+        plan->out.run(&plan->out, plan->to.data + to, out, rows, columns);
+    return fits;
+}
+
+static bool copy_block(const Plan *plan, int64_t to, int64_t from, int64_t rows, int64_t columns) {
+    if (plan->plain) {
+        plan->in.run(&plan->in, plan->to.data + to, plan->from.data + from, rows, columns);
+        return true;
+    }
+    Axis column = plan->axes[0], row = plan->axes[1];
+    for (int64_t r = 0; r < rows; r += plan->tile_rows)
+        for (int64_t c = 0; c < columns; c += plan->tile_columns)
+            if (!convert_tile(
+                    plan, to + r * row.to + c * column.to, from + r * row.from + c * column.from,
+                    smaller(plan->tile_rows, rows - r), smaller(plan->tile_columns, columns - c)))
+                return false;
+    return true;
+}
+
+/* Copies the part of the whole in which `axis` runs from `begin` to `end`. */
+static bool copy_part(const Plan *plan, int axis, int64_t begin, int64_t end) {
+    const Axis *axes = plan->axes;
+    int64_t extents[MAX_DIMS + 2], index[MAX_DIMS + 2];
+    for (int i = 0; i < plan->count; i++) {
+        extents[i] = i == axis ? end - begin : axes[i].extent;
+        index[i] = 0;
+    }
+    int64_t to = begin * axes[axis].to, from = begin * axes[axis].from;
+    while (copy_block(plan, to, from, extents[1], extents[0])) {
+        int i = 2;
+        for (; i < plan->count && ++index[i] == extents[i]; i++) {
+            to -= (extents[i] - 1) * axes[i].to;
+            from -= (extents[i] - 1) * axes[i].from;
+            index[i] = 0;
+        }
+        if (i == plan->count)
+            return true;
+        to += axes[i].to;
+        from += axes[i].from;
+    }
+    return false;
+}
+
+bool copy_can_cast(DLDataType from, DLDataType to) {
+    Conversion conversion;
+    /* A packed element is unpacked into a tile, and must fit one. */
+    return conversion_prepare(&conversion, from, 0, to, 0) &&
+           (dtype_bits(from) % 8 == 0 || dtype_itemsize(from) <= RUN_BYTES);
+}
+
+CopyStatus copy_run(const CopyJob *job) {
+    for (int i = 0; i < job->ndim; i++)
+        if (job->shape[i] == 0)
+            return COPY_DONE;
+    Plan plan;
+    plan.to = job->to;
+    plan.from = job->from;
+    plan.to_item = dtype_itemsize(job->to.dtype);
+    plan.from_item = dtype_itemsize(job->from.dtype);
+    if (!conversion_prepare(&plan.conversion, job->from.dtype, job->from.traits, job->to.dtype,
+                            job->to.traits))
+        return COPY_OVERFLOW;
+    plan.plain = !conversion_changes_values(&plan.conversion) && !is_packed(&job->to) &&
+                 !is_packed(&job->from);
+    collapse_axes(&plan, job);
+    if (plan.plain)
+        fold_short_runs(&plan);
+    choose_rows(&plan);
+    prepare_movers(&plan);
+    return copy_part(&plan, 0, 0, plan.axes[0].extent) ? COPY_DONE : COPY_OVERFLOW;
+}

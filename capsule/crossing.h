@@ -1,0 +1,10 @@
+/* `to` and `from_dlpack`, which share in C and leave all else to Python, and the steps of a
+ * crossing one by one for Python's use. */
+#ifndef DLBRIDGE_CROSSING_H
+#define DLBRIDGE_CROSSING_H
+
+#include "interpreter.h"
+
+int crossing_init(PyObject *module);
+
+#endif

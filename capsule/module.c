@@ -1,0 +1,62 @@
+/* dlbridge._capsule: each file adds its own functions and types. */
+#include "capsules.h"
+#include "copy.h"
+#include "crossing.h"
+#include "exchange.h"
+#include "ndarray.h"
+#include "primitives.h"
+#include "source.h"
+#include "tensor.h"
+
+static int (*const parts[])(PyObject *) = {
+    interpreter_init, capsules_init, ndarray_init, tensor_init,   exchange_init,
+    rules_init,       target_init,   source_init,  crossing_init, primitives_init,
+};
+
+#define CONSTANT(name) {#name, name}
+static const struct {
+    const char *name;
+    int value;
+} constants[] = {
+    CONSTANT(TRAIT_PROTECTED),    CONSTANT(TRAIT_IMMUTABLE),
+    CONSTANT(TRAIT_PACKED),       CONSTANT(TRAIT_SWAPPED),
+    CONSTANT(TRAIT_CONJUGATED),   CONSTANT(TRAIT_NEGATED),
+    CONSTANT(TRAIT_BYTE_STRIDES), CONSTANT(TRAIT_PRODUCER_COPIED),
+    CONSTANT(TRAIT_ABSENT),       CONSTANT(TRAITS_READ_ONLY),
+    CONSTANT(TRAITS_RAW),         CONSTANT(LAYOUT_BYTE_STRIDES),
+    CONSTANT(LAYOUT_ANY),         CONSTANT(LAYOUT_NON_NEGATIVE),
+    CONSTANT(LAYOUT_DENSE),       CONSTANT(LAYOUT_ROW_MAJOR),
+    CONSTANT(READ_ONLY_HONOURED), CONSTANT(READ_ONLY_IGNORED),
+    CONSTANT(READ_ONLY_ALWAYS),   CONSTANT(PACKING_NONE),
+    CONSTANT(PACKING_EITHER),     CONSTANT(PACKING_BOOLS),
+    CONSTANT(WAY_CALL),           CONSTANT(WAY_TENSOR),
+    CONSTANT(WAY_NDARRAY),        CONSTANT(WAY_TABLE),
+    CONSTANT(WAY_CAPSULE),        CONSTANT(COPY_OVERFLOW),
+    CONSTANT(ROUTE_PYTHON),       CONSTANT(ROUTE_TENSOR),
+    CONSTANT(ROUTE_NDARRAY),      CONSTANT(ROUTE_PYTORCH),
+    CONSTANT(ROUTE_TABLE),        CONSTANT(ROUTE_BUFFER),
+    CONSTANT(ROUTE_CALL),         CONSTANT(ROUTE_PROTOCOL),
+};
+
+/* The state is the process's, as deleters and the exchange table have no module at hand. */
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "dlbridge._capsule",
+    .m_doc = "The C core of dlbridge.",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__capsule(void) {
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < COUNT(parts); i++)
+        if (parts[i](module) < 0)
+            Py_CLEAR(module);
+    for (size_t i = 0; module && i < COUNT(constants); i++)
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
+            Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

@@ -1,0 +1,41 @@
+"""Move tensors and gradients between array frameworks, without copies.
+
+The public names are those in `__all__`. Every other module of the package is private.
+"""
+
+import os as _os
+
+if not any(
+    name.startswith("_capsule.") and name.endswith((".so", ".pyd"))
+    for name in _os.listdir(__path__[0])
+):
+    # A source checkout hides the installed package, which holds what was compiled.
+    import pkgutil as _pkgutil
+
+    __path__ = _pkgutil.extend_path(__path__, __name__)
+
+from dlbridge import pickling as pickling
+from dlbridge._capsule import Tensor, from_dlpack, to
+from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
+from dlbridge.errors import BridgeError, CopyRequiredError, PrecisionWarning
+from dlbridge.frameworks import register_framework
+from dlbridge.tensors import from_pointer, memory_stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BridgeError",
+    "CopyRequiredError",
+    "PrecisionWarning",
+    "Tensor",
+    "asarray",
+    "audit",
+    "copy_into",
+    "explain",
+    "from_dlpack",
+    "from_pointer",
+    "memory_stats",
+    "register_framework",
+    "shares_memory",
+    "to",
+]

@@ -1,0 +1,94 @@
+"""A log of the copies that crossings make."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from dlbridge.bridge.decisions import Decision
+
+
+@dataclass(frozen=True)
+class Copy:
+    reasons: tuple[str, ...]
+    nbytes: int
+    file: str
+    line: int
+    array: str
+    """The source's dtype and shape, after its place in the container if it had one."""
+    target: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.file}:{self.line}: {self.array} to {self.target}, {self.nbytes:,} bytes "
+            f"({', '.join(self.reasons)})"
+        )
+
+
+@dataclass(frozen=True)
+class Log:
+    strict: bool
+    copies: list[Copy] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for copy in self.copies)
+
+    def __str__(self) -> str:
+        if not self.copies:
+            return "no copies"
+        count = "1 copy" if len(self.copies) == 1 else f"{len(self.copies)} copies"
+        return "\n  ".join([f"{count}, {self.nbytes:,} bytes", *map(str, self.copies)])
+
+
+_logs: ContextVar[tuple[Log, ...]] = ContextVar("dlbridge_audits", default=())
+
+
+@contextmanager
+def audit(*, strict: bool = False) -> Iterator[Log]:
+    """Log each copy made in this block, by this thread or task, with its reasons and caller.
+
+    With `strict=True`, a copy that no keyword of its call asked for raises CopyRequiredError.
+
+    >>> with dl.audit() as log:
+    ...     _ = dl.to(np.zeros(4)[::-1], "torch")
+    >>> [(copy.reasons, copy.nbytes) for copy in log.copies]
+    [(('negative_stride',), 32)]
+    """
+    log = Log(strict)
+    token = _logs.set((*_logs.get(), log))
+    try:
+        yield log
+    finally:
+        _logs.reset(token)
+
+
+def caller() -> tuple[str, int, int]:
+    """The file and line that called into dlbridge, and its `stacklevel` for who asks."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "dlbridge":
+        frame, level = frame.f_back, level + 1
+    return frame.f_code.co_filename, frame.f_lineno, level
+
+
+def permit(decision: Decision) -> None:
+    """Raises if this copy is forbidden."""
+    if decision.request.copy is False:
+        raise decision.refusal("Leave out copy=False to allow")
+    if not decision.asked and any(log.strict for log in _logs.get()):
+        raise decision.refusal("A strict audit is open: pass copy=True to ask for")
+
+
+def record(reasons: tuple[str, ...], nbytes: int, array: str, target: str) -> None:
+    """Adds a copy that was made to every open log."""
+    if logs := _logs.get():
+        entry = Copy(reasons, nbytes, *caller()[:2], array, target)
+        for log in logs:
+            log.copies.append(entry)
+
+
+def is_open() -> bool:
+    return bool(_logs.get())

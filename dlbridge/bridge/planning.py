@@ -1,0 +1,85 @@
+"""`explain`: what `to` would do, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlbridge import _capsule
+from dlbridge.bridge.crossing import Walk
+from dlbridge.bridge.decisions import Decision, make_request
+
+_DUTY = (
+    "Do not write to the shared memory, through either side: {who} counts on it never changing. "
+    "For memory of your own, pass copy=True, or writable=True for a result to write to."
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    shares: bool
+    """Whether every array keeps its memory."""
+    reasons: tuple[str, ...]
+    """Why some do not."""
+    nbytes: int
+    """How much would be copied."""
+    _text: str = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _line(decision: Decision, path: str) -> str:
+    start = f"{path} {decision.subject} to {decision.request.framework.name}".lstrip()
+    if not decision.reasons:
+        return f"{start}: shared"
+    line = f"{start}: one copy of {decision.nbytes:,} bytes ({', '.join(decision.reasons)})"
+    forbidden = ", which copy=False forbids" if decision.request.copy is False else ""
+    return f"{line}{forbidden}: {decision.why()}"
+
+
+def _duty(decision: Decision) -> str | None:
+    framework = decision.request.framework
+    if decision.causes or 0 in decision.shape:
+        return None
+    if framework.read_only == "always":
+        return _DUTY.format(who=framework.title)
+    if decision.source._traits & _capsule.TRAIT_IMMUTABLE:
+        return _DUTY.format(who="the source's framework")
+    return None
+
+
+def explain(
+    x: Any,
+    target: Any,
+    *,
+    copy: bool | None = None,
+    device: object = None,
+    dtype: object = None,
+    contiguous: bool = False,
+    writable: bool | None = None,
+    stream: Any = None,
+) -> Plan:
+    """What `to` would do with the same arguments. Nothing is moved, and no value is read.
+
+    What `to` refuses by its kind is refused here too. Under `copy=False` the plan is still given.
+
+    >>> plan = dl.explain(np.zeros((4, 6), np.float32)[::-1], "torch")
+    >>> plan.shares, plan.reasons, plan.nbytes
+    (False, ('negative_stride',), 96)
+    >>> print(plan)
+    float32[4, 6] to torch: one copy of 96 bytes (negative_stride): PyTorch has no negative strides
+    """
+    request = make_request(target, copy, device, dtype, contiguous, writable, stream)
+    seen: list[tuple[Decision, str]] = []
+
+    def note(x: Any, reading: Any, decision: Decision, path: str) -> Any:
+        seen.append((decision, path))
+        return x
+
+    Walk(request, note, consume=False).tree(x, "explain")
+    decisions = [decision for decision, _ in seen]
+    reasons = tuple(r for r in _capsule.REASONS if any(r in d.reasons for d in decisions))
+    lines = [_line(*entry) for entry in seen] or [f"already in {request.framework.name}: shared"]
+    lines += dict.fromkeys(filter(None, map(_duty, decisions)))
+    return Plan(not reasons, reasons, sum(d.nbytes for d in decisions), "\n".join(lines))

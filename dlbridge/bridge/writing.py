@@ -1,0 +1,106 @@
+"""`copy_into`: filling an array that exists."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.bridge import auditing
+from dlbridge.bridge.copying import fill, host_copy
+from dlbridge.bridge.decisions import BIT, Request, check_cast, decide
+from dlbridge.bridge.overlap import overlaps
+from dlbridge.bridge.reading import not_an_array, read
+from dlbridge.devices import is_host
+from dlbridge.errors import ArgumentError, DeviceError, ReadOnlyError, UnsupportedError, type_name
+from dlbridge.frameworks import Chunks, Consumer, Framework, framework_named, framework_of
+from dlbridge.tensors import summary
+
+
+def _read_one(x: Any, consumer: Consumer) -> Tensor | Chunks:
+    reading = read(x, consumer)
+    if reading is None:
+        raise not_an_array("copy_into", x)
+    if isinstance(reading, dict):
+        raise UnsupportedError(f"a {type_name(x)} is a table. Copy its columns one by one.")
+    return reading
+
+
+def _check_shapes(destination: tuple[int, ...], source: tuple[int, ...]) -> None:
+    if destination != source:
+        raise ArgumentError(
+            f"cannot fill an array of shape {destination} from one of shape {source}. Reshape or "
+            "broadcast the source first."
+        )
+
+
+def _writable(destination: Any, view: Tensor | Chunks, ours: Framework) -> Tensor:
+    if isinstance(view, Chunks) or view.readonly or view._traits & _capsule.TRAIT_PRODUCER_COPIED:
+        raise ReadOnlyError(
+            f"cannot fill this {type_name(destination)}: it is read-only or immutable. Make a new "
+            "array with dl.to(source, target, copy=True)."
+        )
+    if view.size and decide(view, Request(ours, writable=True)).asked & BIT["layout"]:
+        raise ReadOnlyError(
+            f"cannot fill {summary(view.dtype, view.shape)} with strides {view.strides}: its "
+            "elements overlap, as in a broadcast view. Fill the array that it views."
+        )
+    return view
+
+
+def _may_fail(source: dtypes.DType, dtype: dtypes.DType) -> bool:
+    """Whether a cast can meet a value that does not fit."""
+    if source == dtype or source == "bool" or dtype.name in ("bool", "bfloat16"):
+        return False
+    if dtype.code in (dtypes.FLOAT, dtypes.COMPLEX):
+        return False
+    widens = source in dtypes.INTEGERS and dtype in dtypes.INTEGERS and dtype.bits > source.bits
+    return not (widens and (dtype.code == dtypes.INT or source.code == dtypes.UINT))
+
+
+def copy_into(destination: Any, source: Any) -> None:
+    """Fill an existing array with the values of another, of the same shape and any framework.
+
+    Values are cast as by `dtype=`. The two may overlap. After an error, nothing has been written.
+
+    >>> buffer = np.zeros(3, np.float32)
+    >>> dl.copy_into(buffer, dl.to(np.arange(3)[::-1], "torch"))
+    >>> buffer
+    array([2., 1., 0.], dtype=float32)
+    """
+    ours = framework_named("dlbridge")
+    framework = framework_of(type(destination))
+    consumer = Consumer(ours.core)
+    values = _read_one(source, consumer)
+    if framework is not None and framework.assign is not None:
+        _check_shapes(tuple(destination.shape), values.shape)
+        given = values if isinstance(values, Tensor) else source
+        framework.assign(
+            destination, lambda dtype: _capsule.to(given, framework.name, dtype=dtype, copy=True)
+        )
+        return
+
+    opened = (
+        framework.open_for_writing(destination)
+        if framework and framework.open_for_writing
+        else destination
+    )
+    view = _writable(destination, _read_one(opened, consumer), ours)
+    _check_shapes(view.shape, values.shape)
+    first = values.parts[0] if isinstance(values, Chunks) else values
+    check_cast(first.dtype, view.dtype)
+    if not (is_host(view.device) and is_host(first.device)):
+        raise DeviceError(f"cannot copy from {first.device} to {view.device}.")
+    # A lazy destination's signs are applied to the source, so it has to have the same dtype.
+    lazy = view._traits & (_capsule.TRAIT_CONJUGATED | _capsule.TRAIT_NEGATED)
+    if (
+        isinstance(values, Chunks)
+        or lazy
+        or _may_fail(first.dtype, view.dtype)
+        or overlaps(view, values)
+    ):
+        values = host_copy(values, view.dtype)
+    fill(view, values)
+    if view.size:
+        name = framework.name if framework else type_name(destination)
+        auditing.record(("requested",), view.nbytes, summary(first.dtype, view.shape), name)

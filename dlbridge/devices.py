@@ -1,0 +1,132 @@
+"""Devices: DLPack's codes, their names, and every framework's way to spell them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dlbridge import _capsule
+from dlbridge.errors import ArgumentError, suggestion
+
+CPU, CUDA, CUDA_HOST, METAL, ROCM, ROCM_HOST, CUDA_MANAGED, ONEAPI = 1, 2, 3, 8, 10, 11, 13, 14
+HOST_CODES = (CPU, CUDA_HOST, ROCM_HOST)
+
+_NAMES = {
+    CPU: "cpu",
+    CUDA: "cuda",
+    CUDA_HOST: "cuda_host",
+    4: "opencl",
+    7: "vulkan",
+    METAL: "metal",
+    9: "vpi",
+    ROCM: "rocm",
+    ROCM_HOST: "rocm_host",
+    12: "ext_dev",
+    CUDA_MANAGED: "cuda_managed",
+    ONEAPI: "oneapi",
+    15: "webgpu",
+    16: "hexagon",
+    17: "maia",
+    18: "trn",
+    19: "tpu",
+    20: "tpu_host",
+    21: "ascend",
+}
+CODES = {name: code for code, name in _NAMES.items()} | {
+    "gpu": CUDA,
+    "pinned": CUDA_HOST,
+    "mps": METAL,
+    "hip": ROCM,
+    "xpu": ONEAPI,
+}
+
+
+class Device:
+    """Where memory is. It equals its name, and the same device in any framework.
+
+    >>> device = dl.asarray([1.0]).device
+    >>> device == "cpu", device.type, device.index
+    (True, 'cpu', 0)
+    """
+
+    __slots__ = ("_pair", "index", "type")
+
+    def __init__(self, code: int, index: int = 0) -> None:
+        self._pair = (code, index)
+        self.type = _NAMES.get(code, f"device{code}")
+        self.index = index
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Device):
+            return self._pair == other._pair
+        found = _recognise(other)
+        return found is not None and self._pair == (found[0], found[1] or 0)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return self.type if is_host(self) and not self.index else f"{self.type}:{self.index}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, self._pair
+
+
+def is_host(device: Device) -> bool:
+    """Whether the processor can read this device's memory without further ado."""
+    return device._pair[0] in HOST_CODES
+
+
+def _spelling(spec: Any) -> str | None:
+    package = type(spec).__module__.partition(".")[0]
+    if isinstance(spec, str):
+        return spec
+    if package == "torch":
+        return str(spec)
+    if package in ("jax", "jaxlib") and hasattr(spec, "platform"):
+        return f"{spec.platform}:{spec.id if spec.platform == 'cpu' else spec.local_hardware_id}"
+    if package == "cupy" and hasattr(spec, "id"):
+        return f"cuda:{spec.id}"
+    if package == "tensorflow":
+        return getattr(spec, "name", None)
+    if package == "mlx" and "cpu" in str(spec):
+        return "cpu"
+    return None
+
+
+def _recognise(spec: Any) -> tuple[int, int | None] | None:
+    if isinstance(spec, Device):
+        return spec._pair
+    if isinstance(spec, tuple) and len(spec) == 2 and all(isinstance(n, int) for n in spec):
+        code, index = int(spec[0]), int(spec[1])
+        return (code, index) if 0 < code < 2**31 and 0 <= index < 2**31 else None
+    text = (_spelling(spec) or "").strip().lower()
+    # TensorFlow writes "/GPU:0" and "/job:localhost/replica:0/task:0/device:GPU:0".
+    name, colon, number = text.rpartition("/")[2].rpartition("device:")[2].partition(":")
+    if name not in CODES or (colon and not (number.isdecimal() and int(number) < 2**31)):
+        return None
+    return CODES[name], int(number) if colon else None
+
+
+def parse_device(spec: object, near: Device | None = None) -> Device:
+    """The Device for a name, a DLPack pair, or any framework's device.
+
+    A name with no index, such as "cuda", means `near` if that is of the same type, else index 0.
+    """
+    found = _recognise(spec)
+    if found is None:
+        hint = suggestion(spec.partition(":")[0], CODES) if isinstance(spec, str) else ""
+        raise ArgumentError(
+            f"unknown device {spec!r}.{hint} A device is a name such as 'cpu' or 'cuda:0', or a "
+            "framework's own device object."
+        )
+    code, index = found
+    if index is None:
+        index = near.index if near is not None and near._pair[0] == code != CPU else 0
+    return Device(code, index)
+
+
+def _from_key(key: int) -> Device:
+    return Device((key & 0xFFFFFFFF ^ 2**31) - 2**31, key >> 32)
+
+
+_capsule.install(device=_from_key)

@@ -1,0 +1,137 @@
+"""The description that every framework gives of itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dlbridge import _capsule
+from dlbridge._capsule import Tensor
+from dlbridge.devices import CPU, Device
+from dlbridge.dtypes import DType
+
+LAYOUTS = {
+    "byte_strides": _capsule.LAYOUT_BYTE_STRIDES,
+    "any": _capsule.LAYOUT_ANY,
+    "non_negative": _capsule.LAYOUT_NON_NEGATIVE,
+    "dense": _capsule.LAYOUT_DENSE,
+    "row_major": _capsule.LAYOUT_ROW_MAJOR,
+}
+READ_ONLY_RULES = {
+    "honoured": _capsule.READ_ONLY_HONOURED,
+    "ignored": _capsule.READ_ONLY_IGNORED,
+    "always": _capsule.READ_ONLY_ALWAYS,
+}
+
+
+class Consumer(NamedTuple):
+    """For whom an array is read: device memory is put in order on that stream."""
+
+    target: _capsule.Target
+    stream: Any = None
+    consume: bool = True
+    """False while only looking, so that a source that can be read once is left whole."""
+
+    def read(self, x: object) -> Tensor:
+        """Reads by the core's route for this type, or else through `__dlpack__`."""
+        tensor = _capsule.read(x, self.target, self.stream)
+        return _capsule.read_protocol(x, self.target, self.stream) if tensor is None else tensor
+
+
+class Chunks(NamedTuple):
+    """An array that lies in several pieces along its first axis."""
+
+    parts: tuple[Tensor, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+
+
+Reading = Tensor | Chunks | dict[Any, Any]
+"""What a source turns out to be. A table gives its columns, still unread."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Framework:
+    name: str
+    title: str
+    """The name in messages."""
+    array_types: tuple[type, ...]
+    from_dlpack: Callable[[Tensor], Any]
+    """The way in that always works, given a tensor that meets the constraints."""
+
+    # What it accepts. `register_framework` explains these.
+    layout: str = "non_negative"
+    alignment: int | None = None
+    read_only: str = "ignored"
+    dtypes: Collection[DType] | None = None
+    devices: tuple[int, ...] | None = (CPU,)
+    packing: int = _capsule.PACKING_NONE
+    allows_64_bits: Callable[[], bool] | None = None
+    current_stream: Callable[[int, int], Any] | None = None
+
+    # What it takes only by copying.
+    copied_dtypes: Collection[DType] | None = ()
+    """None stands for all."""
+    copies_scalars: bool = False
+    allocate: Callable[[tuple[int, ...], DType], tuple[Tensor, Any]] | None = None
+    """Makes an array of its own, with a view through which to fill it."""
+    from_numpy: Callable[[Any, Device], Any] | None = None
+    """Copies a NumPy array of any layout."""
+
+    # The quickest ways in and out, which the core takes by itself.
+    way: int = _capsule.WAY_CALL
+    shortcut: object = None
+    route: Callable[[type], Mapping[str, Any] | None] | None = None
+    """The arguments of `_capsule.Source` for one of the array types; None for the usual ones."""
+    route_names: tuple[str, str] = ("from_dlpack", "__dlpack__")
+    """Both, in words."""
+
+    # For what the core leaves to Python.
+    read: Callable[[Any, Consumer], Reading] | None = None
+    """Reads one of its arrays, or says by name why that cannot be done."""
+    immutable: bool = False
+    """Whether its arrays are immutable by convention."""
+    detached: Callable[[Any], Any] | None = None
+    """A view that autodiff does not follow, if it follows the array given; else None."""
+    convert: Callable[[Any, DType, Device], Any] | None = None
+    """A row-major copy, made by its own kernels."""
+    open_for_writing: Callable[[Any], Any] | None = None
+    """Notes that an array is about to be overwritten, and gives the view to write through."""
+    assign: Callable[[Any, Callable[[Any], Any]], None] | None = None
+    """Fills an array whose memory must not be written to, given a function that makes the new
+    value from a dtype."""
+
+    @cached_property
+    def core(self) -> _capsule.Target:
+        """The constraints and the way in, as the core holds them."""
+        return _capsule.Target(
+            layout=LAYOUTS[self.layout],
+            read_only=READ_ONLY_RULES[self.read_only],
+            packing=self.packing,
+            alignment=self.alignment or 0,
+            dtypes=_keys(self.dtypes),
+            copied_dtypes=_keys(self.copied_dtypes),
+            devices=self.devices,
+            copies_scalars=self.copies_scalars,
+            allows_64_bits=self.allows_64_bits,
+            way=self.way,
+            shortcut=self.shortcut,
+            receive=self.from_dlpack,
+            current_stream=self.current_stream,
+        )
+
+
+def _keys(dtypes: Collection[DType] | None) -> list[int] | None:
+    return None if dtypes is None else [dtype._key for dtype in dtypes]
+
+
+def passes(self_test: Callable[[], bool]) -> bool:
+    """Whether a shortcut through a framework's insides still works in the installed release."""
+    try:
+        return self_test()
+    except Exception:
+        return False

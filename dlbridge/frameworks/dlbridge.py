@@ -1,0 +1,19 @@
+"""dlbridge's own Tensor, which carries whatever DLPack can describe."""
+
+from dlbridge import _capsule
+from dlbridge.frameworks.base import Framework
+
+FRAMEWORK = Framework(
+    name="dlbridge",
+    title="dlbridge",
+    array_types=(_capsule.Tensor,),
+    from_dlpack=_capsule.from_dlpack,
+    layout="any",
+    alignment=1,
+    read_only="honoured",
+    devices=None,
+    packing=_capsule.PACKING_EITHER,
+    way=_capsule.WAY_TENSOR,
+    route=lambda kind: {"route": _capsule.ROUTE_TENSOR},
+    route_names=("direct", "direct"),
+)

@@ -1,0 +1,138 @@
+"""JAX: out through the buffer protocol, and in through the jaxlib call under `from_dlpack`."""
+
+from __future__ import annotations
+
+import importlib
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.devices import CPU, CUDA, ROCM, Device
+from dlbridge.dtypes import DType
+from dlbridge.errors import DeviceError, UnsupportedError
+from dlbridge.frameworks.base import Consumer, Framework, passes
+from dlbridge.frameworks.numpy import read_array
+from dlbridge.tensors import add_traits
+
+_PLATFORMS = {CPU: "cpu", CUDA: "cuda", ROCM: "rocm"}
+_FLOAT8 = tuple(d for name, d in dtypes.BY_NAME.items() if "float8" in name and hasattr(jnp, name))
+# XLA packs these in a way of its own, which DLPack does not carry.
+_PACKED = tuple(
+    dtype
+    for dtype in dtypes.named("int4", "uint4", "int2", "uint2", "float4_e2m1fn")
+    if hasattr(jnp, dtype.name)
+)
+
+
+def _devices_of(code: int) -> list[Any]:
+    try:
+        return list(jax.local_devices(backend=_PLATFORMS[code]))
+    except RuntimeError:
+        return []
+
+
+def _place(code: int, index: int) -> Any:
+    present = _devices_of(code)
+    for position, device in enumerate(present):
+        if index == (position if code == CPU else device.local_hardware_id):
+            return device
+    raise DeviceError(f"JAX has no device {Device(code, index)}. It has: {present}.")
+
+
+def _route(kind: type) -> dict[str, Any] | None:
+    if issubclass(kind, jax.core.Tracer):
+        return None
+    return {"route": _capsule.ROUTE_BUFFER, "declines": True}
+
+
+def _refusal(x: Any) -> str | None:
+    if isinstance(x, jax.core.Tracer):
+        return (
+            "a JAX tracer: it has no data. Inside jit, grad or vmap, call other frameworks "
+            "through dl.wrap"
+        )
+    if not isinstance(x.dtype, np.dtype):
+        return f"a JAX array of {x.dtype}: it holds no plain numbers. Pass jax.random.key_data(x)"
+    if x.is_deleted():
+        return "a JAX array that was deleted or donated. Use the result of that call instead"
+    if len(x.devices()) > 1:
+        return (
+            f"a JAX array that is sharded over several devices ({len(x.devices())}). Gather it "
+            "with jax.device_put(x, device), or pass its shards' data"
+        )
+    return None
+
+
+def _read(x: Any, consumer: Consumer) -> Tensor:
+    if refusal := _refusal(x):
+        raise UnsupportedError(f"cannot exchange {refusal}.")
+    if x.dtype in [dtype._numpy for dtype in _PACKED]:
+        return add_traits(read_array(np.asarray(x)), _capsule.TRAIT_PRODUCER_COPIED)
+    return consumer.read(x)
+
+
+def _from_dlpack(tensor: Tensor) -> Any:
+    place = _place(*tensor.device._pair)
+    if _SHORTCUT is None or tensor.device.type != "cpu":
+        return jnp.from_dlpack(tensor, device=place)
+    return _SHORTCUT[0](tensor.__dlpack__(), place, None)
+
+
+def _from_numpy(array: Any, device: Device) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array, _place(*device._pair)).block_until_ready()
+
+
+def _convert(x: Any, dtype: DType, device: Device) -> Any:
+    return jax.device_put(jnp.array(x, dtype.dtype, copy=True), _place(*device._pair))
+
+
+def _current_stream(code: int, index: int) -> int:
+    stream: int = _place(code, index).get_stream_for_external_ready_events()
+    return stream
+
+
+def _find_shortcut() -> tuple[Any, ...] | None:
+    """jaxlib's import, which costs a fifth of the public function around it."""
+    found: list[Any] = []
+
+    def shares() -> bool:
+        function = importlib.import_module("jaxlib._jax").dlpack_managed_tensor_to_buffer
+        found.extend((function, _place(CPU, 0), None))
+        probe = _capsule.empty((2, 3), dtypes.BY_NAME["int32"]._key)
+        array = function(probe.__dlpack__(), *found[1:])
+        described = (array.shape, array.dtype, array.unsafe_buffer_pointer())
+        return isinstance(array, jax.Array) and described == ((2, 3), np.int32, probe.data_ptr)
+
+    return tuple(found) if passes(shares) else None
+
+
+_SHORTCUT = _find_shortcut()
+
+FRAMEWORK = Framework(
+    name="jax",
+    title="JAX",
+    array_types=(jax.Array, jax.core.Tracer),
+    from_dlpack=_from_dlpack,
+    layout="dense",
+    alignment=64,
+    read_only="always",
+    dtypes=dtypes.STANDARD + dtypes.named("bfloat16") + _FLOAT8 + _PACKED,
+    devices=tuple(code for code in _PLATFORMS if _devices_of(code)) or (CPU,),
+    allows_64_bits=partial(getattr, jax.config, "jax_enable_x64"),
+    current_stream=_current_stream,
+    copied_dtypes=_PACKED,
+    from_numpy=_from_numpy,
+    way=_capsule.WAY_CAPSULE if _SHORTCUT else _capsule.WAY_CALL,
+    shortcut=_SHORTCUT,
+    route=_route,
+    route_names=("jaxlib" if _SHORTCUT else "from_dlpack", "buffer protocol"),
+    read=_read,
+    immutable=True,
+    convert=_convert,
+)

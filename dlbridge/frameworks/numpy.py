@@ -1,0 +1,74 @@
+"""NumPy, through its C API. With ml_dtypes it views bfloat16, float8 and smaller types too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.errors import UnsupportedError
+from dlbridge.frameworks.base import Consumer, Framework
+from dlbridge.tensors import add_traits
+
+_REFUSALS = {
+    "O": ("an object array", "Convert it to numbers with .astype()"),
+    "S": ("a string array", "Encode the text as numbers first"),
+    "U": ("a string array", "Encode the text as numbers first"),
+    "T": ("a string array", "Encode the text as numbers first"),
+    "M": ("a datetime array", "Pass its ticks with .view('int64')"),
+    "m": ("a timedelta array", "Pass its ticks with .view('int64')"),
+    "V": ("a structured array", "Pass its fields one by one, as x['name']"),
+}
+
+
+def _is_masked(kind: type) -> bool:
+    return any(base.__name__ == "MaskedArray" for base in kind.__mro__)
+
+
+def _route(kind: type) -> dict[str, Any] | None:
+    if issubclass(kind, np.generic):  # not yet an array, even for NumPy
+        return {"route": _capsule.ROUTE_PYTHON, "home": None}
+    return None if _is_masked(kind) else {"route": _capsule.ROUTE_NDARRAY}
+
+
+def read_array(array: Any) -> Tensor:
+    tensor = _capsule.read_ndarray(array)
+    if tensor is None:
+        kind = array.dtype.kind if array.dtype.isbuiltin != 2 else ""
+        what, advice = _REFUSALS.get(kind, ("this array", "Cast it with .astype()"))
+        raise UnsupportedError(
+            f"cannot exchange {what} (dtype {array.dtype}): DLPack has no such type. {advice}."
+        )
+    return tensor
+
+
+def _read(x: Any, consumer: Consumer) -> Tensor:
+    if _is_masked(type(x)):
+        raise UnsupportedError(
+            "cannot exchange a masked array: the mask would be lost. Pass x.filled(value), or "
+            "x.data and x.mask side by side."
+        )
+    if not isinstance(x, np.generic):
+        return read_array(x)
+    copied = read_array(np.asarray(x))
+    if copied.dtype in dtypes.STANDARD:  # these lend their own bytes
+        return _capsule.read_buffer(x)
+    return add_traits(copied, _capsule.TRAIT_PRODUCER_COPIED)
+
+
+FRAMEWORK = Framework(
+    name="numpy",
+    title="NumPy",
+    array_types=(np.ndarray, np.generic),
+    from_dlpack=_capsule.as_ndarray,
+    layout="byte_strides",
+    alignment=1,
+    read_only="honoured",
+    dtypes=[dtype for dtype in dtypes.BY_NAME.values() if dtype._numpy is not None],
+    way=_capsule.WAY_NDARRAY,
+    route=_route,
+    route_names=("C API", "C API"),
+    read=_read,
+)

@@ -1,0 +1,124 @@
+"""TensorFlow, through legacy capsules. Its small dtypes have none, and go by way of NumPy."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.devices import CPU, CUDA, Device
+from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
+from dlbridge.frameworks.base import Consumer, Framework, passes
+from dlbridge.frameworks.numpy import read_array
+from dlbridge.tensors import add_traits
+
+_SHARED = dtypes.STANDARD + dtypes.named("bfloat16")
+_SMALL = tuple(d for name, d in dtypes.BY_NAME.items() if hasattr(tf.dtypes.experimental, name))
+_dlpack = tf.experimental.dlpack
+
+
+def _private(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"tensorflow.python.{module}"), name)
+
+
+# No public function says whether a tape is recording. Without these, a recorded tensor crosses as
+# it does with .numpy(), and the tape does not follow it.
+_SEES_TAPES = passes(
+    lambda: (
+        isinstance(_private("_pywrap_tfe", "TFE_Py_TapeSetIsEmpty")(), bool)
+        and _private("eager.record", "should_record_backprop")([]) is False
+    )
+)
+
+
+def _route(kind: type) -> dict[str, Any] | None:
+    if kind.__name__ != "EagerTensor":
+        return None
+    no_tape = _private("_pywrap_tfe", "TFE_Py_TapeSetIsEmpty") if _SEES_TAPES else None
+    return {
+        "route": _capsule.ROUTE_CALL,
+        "helper": _dlpack.to_dlpack,
+        "when": no_tape,
+        "declines": True,
+    }
+
+
+def _is_recorded(x: Any) -> bool:
+    return _SEES_TAPES and _private("eager.record", "should_record_backprop")([x])
+
+
+def _refusal(x: Any) -> str | None:
+    if isinstance(x, tf.SparseTensor | tf.IndexedSlices):
+        return f"a sparse tensor ({type_name(x)}): DLPack is for dense arrays. Make it dense first"
+    if isinstance(x, tf.RaggedTensor):
+        return "a ragged tensor: its rows differ in length. Pass x.to_tensor()"
+    if tf.is_symbolic_tensor(x):
+        return (
+            "a symbolic tensor, TensorFlow's tracer: it has no data. Inside tf.function, call "
+            "other frameworks through dl.wrap"
+        )
+    if x.dtype.name not in dtypes.BY_NAME:
+        return f"a {x.dtype.name} tensor: DLPack has no such type. Turn it into numbers first"
+    if _is_recorded(x):
+        return (
+            "a tensor that a GradientTape is recording: its gradient would be cut. Use dl.wrap "
+            "to carry gradients into another framework, or pass tf.stop_gradient(x), which is "
+            "TensorFlow's .detach()"
+        )
+    return None
+
+
+def _read(x: Any, consumer: Consumer) -> Tensor:
+    if isinstance(x, tf.Variable):
+        x = x.value()  # shares; a later assignment gives the variable other memory
+    if refusal := _refusal(x):
+        raise UnsupportedError(f"cannot exchange {refusal}.")
+    if x.dtype.name not in [dtype.name for dtype in _SMALL]:
+        return _capsule.read_capsule(_dlpack.to_dlpack(x), True)
+    if hasattr(x, "_numpy") and "CPU" in x.backing_device:
+        return read_array(x._numpy())  # the view that .numpy() copies
+    return add_traits(read_array(x.numpy()), _capsule.TRAIT_PRODUCER_COPIED)
+
+
+def _from_dlpack(tensor: Tensor) -> Any:
+    return _dlpack.from_dlpack(tensor.__dlpack__())
+
+
+def _from_numpy(array: Any, device: Device) -> Any:
+    with tf.init_scope(), tf.device(f"{'CPU' if device.type == 'cpu' else 'GPU'}:{device.index}"):
+        return tf.constant(array)
+
+
+def _assign(x: Any, value: Callable[[Any], Any]) -> None:
+    if not isinstance(x, tf.Variable):
+        raise ReadOnlyError(
+            "cannot fill a TensorFlow tensor: it is immutable. Fill a tf.Variable, or make a new "
+            "tensor with dl.to(source, 'tensorflow')."
+        )
+    x.assign(value(x.dtype))
+
+
+FRAMEWORK = Framework(
+    name="tensorflow",
+    title="TensorFlow",
+    array_types=(tf.Tensor, tf.Variable, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices),
+    from_dlpack=_from_dlpack,
+    layout="row_major",
+    alignment=64,
+    read_only="always",
+    dtypes=_SHARED + _SMALL,
+    devices=(CPU, CUDA) if tf.test.is_built_with_cuda() else (CPU,),
+    copied_dtypes=_SMALL,
+    from_numpy=_from_numpy,
+    way=_capsule.WAY_CAPSULE,
+    shortcut=(_dlpack.from_dlpack,),
+    route=_route,
+    route_names=("legacy capsule", "legacy capsule"),
+    read=_read,
+    immutable=True,
+    assign=_assign,
+)

@@ -1,0 +1,167 @@
+"""PyTorch, through its C exchange table where it has one."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.devices import CPU, CUDA, METAL, ONEAPI, ROCM, Device
+from dlbridge.dtypes import DType
+from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
+from dlbridge.frameworks.base import Consumer, Framework
+from dlbridge.tensors import add_traits
+
+_SMALL_FLOATS = (
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn_x2",
+)
+_DTYPES = {
+    getattr(torch, dtype.name): dtype
+    for dtype in dtypes.STANDARD + dtypes.named("bfloat16", "complex32", *_SMALL_FLOATS)
+    if hasattr(torch, dtype.name)
+}
+_DEVICE_NAMES = {CPU: "cpu", CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
+_TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+_HAS_TABLE = _capsule.has_table(_TABLE)
+
+
+class _Calls(NamedTuple):
+    """What capsule/pytorch.c asks of a tensor, in its order."""
+
+    requires_grad: Any = torch.Tensor.requires_grad
+    dtype: Any = torch.Tensor.dtype
+    is_neg: Any = torch.Tensor.is_neg
+    is_conj: Any = torch.Tensor.is_conj
+    storage: Any = torch.Tensor.untyped_storage
+    resizable: Any = torch.UntypedStorage.resizable
+    numpy: Any = torch.Tensor.numpy
+    int8: Any = torch.int8
+    uint8: Any = torch.uint8
+
+
+def _route(kind: type) -> dict[str, Any] | None:
+    if not _HAS_TABLE or kind not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    return {"route": _capsule.ROUTE_PYTORCH, "table": _TABLE, "helper": _Calls(), "declines": True}
+
+
+def _refusal(x: Any) -> str | None:
+    if x.requires_grad:
+        return (
+            "a tensor that requires grad: its gradient would be cut. Use dl.wrap to carry "
+            "gradients into another framework, or pass x.detach()"
+        )
+    if x.is_nested:
+        return "a nested tensor: its rows differ in length. Pass x.unbind(), or pad it"
+    if x.layout != torch.strided:
+        kind = "sparse" if "sparse" in str(x.layout) else "non-strided"
+        return f"a {kind} tensor ({x.layout}): DLPack is for dense arrays. Pass x.to_dense()"
+    if x.is_meta:
+        return "a meta tensor: it has no data. Load or initialise it on a real device first"
+    if x.is_quantized:
+        return "a quantized tensor: its scale would be lost. Pass x.dequantize() or x.int_repr()"
+    if type(x).__name__ == "MaskedTensor":
+        return "a masked tensor: the mask would be lost. Pass x.to_tensor(value)"
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return (
+            f"a {type_name(x)}: it is traced, spread over several devices or otherwise has no "
+            "plain memory. Turn it into an ordinary tensor first"
+        )
+    if x.dtype not in _DTYPES:
+        return f"a tensor of {x.dtype}: DLPack has no such type. Pass x.view(torch.uint8)"
+    try:
+        storage = x.untyped_storage()
+        present = storage.data_ptr() != 0 or x.device.type != "cpu"
+    except (RuntimeError, NotImplementedError):
+        present = False
+    if x.numel() == 0:
+        return None
+    if not present:
+        return (
+            "a tensor with no memory of its own, such as a tracer of torch.func, or one whose "
+            "storage was freed. Inside a transform, call other frameworks through dl.wrap"
+        )
+    last = x.storage_offset() + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
+    if (last + 1) * x.element_size() > storage.nbytes():
+        return "a tensor that reaches past the end of its storage, which was shrunk. Restore it"
+    return None
+
+
+def _read(x: Any, consumer: Consumer) -> Tensor:
+    if refusal := _refusal(x):
+        raise UnsupportedError(f"cannot exchange {refusal}.")
+    # An alias that nobody else can reach keeps the storage whatever becomes of `x`.
+    stored = torch.Tensor.detach(x.as_subclass(torch.Tensor))
+    if x.device.type == "cpu":  # forbids resize_, as in the core; this serves every dtype
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(stored.untyped_storage()).numpy()
+    traits = 0
+    if stored.is_neg():
+        stored, traits = torch._neg_view(stored), _capsule.TRAIT_NEGATED
+    if stored.is_conj():
+        stored, traits = stored.conj(), traits | _capsule.TRAIT_CONJUGATED
+    if not x.is_cuda:
+        return add_traits(consumer.read(stored), traits)
+    with torch.cuda.device(x.device):  # __dlpack__ exports only on the current device
+        return add_traits(consumer.read(stored), traits)
+
+
+def _convert(x: Any, dtype: DType, device: Device) -> Any:
+    code = device._pair[0]
+    place = torch.device("cpu") if code == CPU else torch.device(_DEVICE_NAMES[code], device.index)
+    copied = x.to(
+        place, getattr(torch, dtype.name), copy=True, memory_format=torch.contiguous_format
+    )
+    return copied.resolve_conj().resolve_neg()
+
+
+def _open_for_writing(x: Any) -> Any:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ReadOnlyError(
+            "cannot fill a tensor that requires grad: autograd would not see it. Do it under "
+            "torch.no_grad(), or fill x.detach()."
+        )
+    if not x.is_inference():  # so that a backward pass that saved `x` notices
+        torch.autograd.graph.increment_version(x)
+    return x.detach()
+
+
+def _current_stream(code: int, index: int) -> int:
+    handle: int = torch.cuda.current_stream(index).cuda_stream
+    return handle or (0 if code == ROCM else 1)
+
+
+def _devices() -> tuple[int, ...]:
+    """Those that this build is for. Asking which are present would start their drivers."""
+    built = {
+        CUDA: torch.version.cuda,
+        ROCM: torch.version.hip,
+        METAL: torch.backends.mps.is_built(),
+        ONEAPI: getattr(torch.version, "xpu", None),
+    }
+    return (CPU, *(code for code, present in built.items() if present))
+
+
+FRAMEWORK = Framework(
+    name="torch",
+    title="PyTorch",
+    array_types=(torch.Tensor,),
+    from_dlpack=torch.from_dlpack,
+    dtypes=tuple(_DTYPES.values()),
+    devices=_devices(),
+    current_stream=_current_stream,
+    way=_capsule.WAY_TABLE if _HAS_TABLE else _capsule.WAY_CALL,
+    shortcut=_TABLE,
+    route=_route,
+    route_names=("C exchange table",) * 2 if _HAS_TABLE else ("from_dlpack", "__dlpack__"),
+    read=_read,
+    detached=lambda x: x.detach() if x.requires_grad else None,
+    convert=_convert,
+    open_for_writing=_open_for_writing,
+)

@@ -1,0 +1,159 @@
+"""What a Tensor does by itself: wrap a pointer, print, and be counted."""
+
+from __future__ import annotations
+
+import atexit
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from dlbridge import _capsule, devices, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.errors import ArgumentTypeError, ExchangeError, MalformedError
+
+
+def integers(values: Any, what: str) -> tuple[int, ...]:
+    """A shape or strides as a tuple. A single integer stands for one axis."""
+    try:
+        return tuple(map(operator.index, values if isinstance(values, Iterable) else [values]))
+    except TypeError:
+        raise ArgumentTypeError(f"{what} must be integers, not {values!r}.") from None
+
+
+def checked_address(address: Any) -> int:
+    try:
+        number = operator.index(address)
+    except TypeError:
+        raise ArgumentTypeError(f"an address must be an integer, not {address!r}.") from None
+    if not 0 <= number < 2 ** (8 * np.dtype(np.intp).itemsize):
+        raise MalformedError(f"{number} is no address: it does not fit a pointer.")
+    return number
+
+
+def from_pointer(
+    address: SupportsIndex,
+    shape: int | Sequence[int],
+    dtype: object,
+    *,
+    strides: Sequence[int] | None = None,
+    device: object = "cpu",
+    readonly: bool = False,
+    owner: object = None,
+) -> Tensor:
+    """A Tensor on memory that you vouch for. `strides` count elements.
+
+    `owner` is kept alive until the tensor and all that was exported from it are gone. Elements of
+    less than a byte are taken to be packed, as in DLPack.
+
+    >>> a = np.arange(6, dtype=np.int16)
+    >>> dl.to(dl.from_pointer(a.ctypes.data, (3,), "int16", strides=(2,), owner=a), "numpy")
+    array([0, 2, 4], dtype=int16)
+    """
+    element = dtypes.parse_dtype(dtype)
+    traits = _capsule.TRAIT_PROTECTED if readonly else 0
+    if element.bits * element.lanes % 8:
+        traits |= _capsule.TRAIT_PACKED
+    return _capsule.describe(
+        checked_address(address),
+        integers(shape, "a shape"),
+        None if strides is None else integers(strides, "strides"),
+        element._key,
+        devices.parse_device(device)._pair,
+        traits,
+        # The core would take a Tensor's memory for the owner, and let the object itself go.
+        (owner,) if isinstance(owner, Tensor) else owner,
+    )
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    live_tensors: int
+    """Tensor objects."""
+    live_exports: int
+    """Capsules, and arrays of other frameworks, that hold memory through dlbridge."""
+    owned_bytes: int
+    """Memory that dlbridge allocated and that is still in use."""
+
+
+def memory_stats() -> MemoryStats:
+    """What dlbridge holds in this process right now.
+
+    >>> before = dl.memory_stats()
+    >>> t = dl.asarray([1.0, 2.0])
+    >>> dl.memory_stats().owned_bytes - before.owned_bytes
+    16
+    """
+    return MemoryStats(*_capsule.counters())
+
+
+def add_traits(tensor: Tensor, traits: int) -> Tensor:
+    return _capsule.with_traits(tensor, tensor._traits | traits)
+
+
+def as_immutable(tensor: Tensor) -> Tensor:
+    """The same memory, known to lie in writable pages that nobody is meant to write to."""
+    traits = tensor._traits & ~_capsule.TRAIT_PROTECTED
+    return _capsule.with_traits(tensor, traits | _capsule.TRAIT_IMMUTABLE)
+
+
+def stride_bits(tensor: Tensor) -> tuple[int, int]:
+    """The bits in one element, and in one unit of the strides."""
+    dtype = tensor.dtype
+    if tensor._traits & _capsule.TRAIT_PACKED:
+        width = 1 if dtype.name == "bool" else dtype.bits * dtype.lanes
+        return width, width
+    width = 8 * dtype.itemsize
+    return width, 8 if tensor._traits & _capsule.TRAIT_BYTE_STRIDES else width
+
+
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """The lowest address that a tensor with elements touches, and one past the highest."""
+    width, unit = stride_bits(tensor)
+    spans = [(n - 1) * s * unit for n, s in zip(tensor.shape, tensor.strides, strict=True)]
+    below, above = sum(min(s, 0) for s in spans), sum(max(s, 0) for s in spans) + width
+    return tensor.data_ptr + below // 8, tensor.data_ptr + (above + 7) // 8
+
+
+def summary(dtype: dtypes.DType, shape: Sequence[int]) -> str:
+    """An array as messages name it: `float32[4, 6]`."""
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def _repr(tensor: Tensor) -> str:
+    name = type(tensor).__name__
+    notes = ", readonly=True" if tensor.readonly else ""
+    if tensor.device != "cpu":
+        notes = f", device={tensor.device}{notes}"
+    try:
+        if tensor._guard is not None and devices.is_host(tensor.device):
+            tensor._guard(tensor, "inspect")
+        values = _capsule.as_ndarray(tensor)
+    except ExchangeError:  # on a device, or of a dtype that NumPy lacks
+        return f"{name}({summary(tensor.dtype, tensor.shape)}{notes})"
+    text = np.array2string(values, separator=", ", prefix=f"{name}(")
+    shape = f", shape={tensor.shape}" if not values.size or "..." in text else ""
+    return f"{name}({text}{shape}, dtype={tensor.dtype}{notes})"
+
+
+def _cuda_interface(tensor: Tensor) -> dict[str, Any]:
+    dtype = tensor.dtype._numpy
+    if tensor.device._pair[0] not in (devices.CUDA, devices.CUDA_MANAGED):
+        raise AttributeError(f"a tensor on {tensor.device} has no __cuda_array_interface__.")
+    if dtype is None or tensor.dtype not in dtypes.STANDARD:
+        raise AttributeError(f"__cuda_array_interface__ cannot describe {tensor.dtype}.")
+    tensor.__dlpack__(stream=1, max_version=(1, 0))  # runs the guard, and orders that stream
+    return {
+        "version": 3,
+        "shape": tensor.shape,
+        "typestr": dtype.str,
+        "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
+        "data": (tensor.data_ptr if tensor.size else 0, tensor.readonly),
+        "stream": 1,
+    }
+
+
+_capsule.install(repr=_repr, cuda_interface=_cuda_interface)
+atexit.register(_capsule.close_door)

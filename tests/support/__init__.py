@@ -1,0 +1,42 @@
+"""What several test files need."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(code, *, env=None, timeout=180):
+    """Runs code that may crash in a process of its own, and gives what it printed."""
+    prelude = "import numpy as np\nimport dlbridge as dl\n"
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "-c", prelude + textwrap.dedent(code)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=ROOT,
+        env={**os.environ, **(env or {})},
+    )
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done.stdout.strip()
+
+
+def aligned(values, dtype=None, offset=0):
+    """A NumPy copy of `values` that starts `offset` bytes after a multiple of 64."""
+    values = np.asarray(values, dtype)
+    raw = np.zeros(values.nbytes + 64 + offset, np.uint8)
+    start = -raw.ctypes.data % 64 + offset
+    result = np.ndarray(values.shape, values.dtype, raw, start)
+    result[...] = values
+    return result
+
+
+def read_only(array):
+    view = array.view()
+    view.flags.writeable = False
+    return view
