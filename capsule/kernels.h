@@ -33,11 +33,11 @@ typedef struct Mover {
 } Mover;
 
 /* The number types of C, in which casts are done. */
-#define NUMBER_KINDS(X, ...)                                                                       \
-    X(BOOL, __VA_ARGS__)                                                                           \
-    X(I8, __VA_ARGS__) X(I16, __VA_ARGS__) X(I32, __VA_ARGS__) X(I64, __VA_ARGS__)                 \
-        X(U8, __VA_ARGS__) X(U16, __VA_ARGS__) X(U32, __VA_ARGS__) X(U64, __VA_ARGS__)             \
-            X(F32, __VA_ARGS__) X(F64, __VA_ARGS__)
+/* clang-format off */
+#define NUMBER_KINDS(X, with) \
+    X(BOOL, with) X(I8, with) X(I16, with) X(I32, with) X(I64, with) \
+    X(U8, with) X(U16, with) X(U32, with) X(U64, with) X(F32, with) X(F64, with)
+/* clang-format on */
 #define AS_KIND(name, unused) KIND_##name,
 typedef enum { NUMBER_KINDS(AS_KIND, ) KIND_COUNT } NumberKind;
 

@@ -3,7 +3,9 @@
 The public names are those in `__all__`. Every other module of the package is private.
 """
 
+import importlib as _importlib
 import os as _os
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if not any(
     name.startswith("_capsule.") and name.endswith((".so", ".pyd"))
@@ -20,6 +22,12 @@ from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
 from dlbridge.errors import BridgeError, CopyRequiredError, PrecisionWarning
 from dlbridge.frameworks import register_framework
 from dlbridge.tensors import from_pointer, memory_stats
+
+if _TYPE_CHECKING:
+    pass
+
+_LAZY: dict[str, str] = {}
+"""The public names of the later floors, and their modules, which are imported at first use."""
 
 __version__ = "0.1.0"
 
@@ -39,3 +47,15 @@ __all__ = [
     "shares_memory",
     "to",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dlbridge' has no attribute {name!r}")
+    module = _importlib.import_module(_LAZY[name])
+    globals()[name] = module if _LAZY[name] == f"dlbridge.{name}" else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_LAZY, "__version__"})

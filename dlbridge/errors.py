@@ -17,8 +17,6 @@ class BridgeError(Exception):
     unknown target 'troch'. Did you mean 'torch'?
     """
 
-    __module__ = "dlbridge"
-
 
 class ExchangeError(BridgeError, BufferError):
     """An array cannot be read or handed on."""
@@ -33,8 +31,6 @@ class CopyRequiredError(ExchangeError, ValueError):
     ...     error.reasons
     ('negative_stride',)
     """
-
-    __module__ = "dlbridge"
 
     def __init__(self, message: str, reasons: tuple[str, ...] = ()) -> None:
         super().__init__(message)
@@ -91,8 +87,6 @@ class PrecisionWarning(UserWarning):
     >>> dl.to(np.zeros(2), "jax", dtype="float32").dtype
     dtype('float32')
     """
-
-    __module__ = "dlbridge"
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
