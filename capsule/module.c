@@ -1,5 +1,6 @@
 /* dlbridge._capsule: each file adds its own functions and types. */
 #include "capsules.h"
+#include "compute.h"
 #include "copy.h"
 #include "crossing.h"
 #include "exchange.h"
@@ -9,8 +10,8 @@
 #include "tensor.h"
 
 static int (*const parts[])(PyObject *) = {
-    interpreter_init, capsules_init, ndarray_init, tensor_init,   exchange_init,
-    rules_init,       target_init,   source_init,  crossing_init, primitives_init,
+    interpreter_init, capsules_init, ndarray_init,  tensor_init,     exchange_init, rules_init,
+    target_init,      source_init,   crossing_init, primitives_init, compute_init,
 };
 
 #define CONSTANT(name) {#name, name}

@@ -159,6 +159,9 @@ int operators_init(PyObject *module, PyTypeObject *type) {
     for (size_t i = 0; i < COUNT(properties); i++)
         if (add_descriptor(type, properties[i].name, PyDescr_NewGetSet(type, &properties[i])) < 0)
             return -1;
+    /* So that `ndarray + tensor` comes here, and not to NumPy, where no tape would see it. */
+    if (add_descriptor(type, "__array_priority__", PyFloat_FromDouble(1000)) < 0)
+        return -1;
     PyType_Modified(type);
     return PyModule_AddFunctions(module, functions);
 }

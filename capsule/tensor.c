@@ -8,7 +8,7 @@
 
 static PyObject *dtypes, *devices; /* key -> DType, key -> Device */
 
-static PyObject *new_of_type(PyTypeObject *type, Manager *stolen) {
+PyObject *tensor_new_of_type(PyTypeObject *type, Manager *stolen) {
     Tensor *self = stolen ? (Tensor *)type->tp_alloc(type, 0) : NULL;
     if (!self) {
         manager_release(stolen);
@@ -20,7 +20,7 @@ static PyObject *new_of_type(PyTypeObject *type, Manager *stolen) {
 }
 
 PyObject *tensor_new(Manager *stolen) {
-    return new_of_type(&TensorType, stolen);
+    return tensor_new_of_type(&TensorType, stolen);
 }
 
 int convert_manager(PyObject *tensor, void *out) {
@@ -247,7 +247,7 @@ static PyObject *construct(PyTypeObject *type, PyObject *args, PyObject *kwargs)
         return PyErr_Format(hooks.ArgumentTypeError,
                             "a Tensor is not built directly. Use dl.asarray(), dl.from_dlpack() or "
                             "dl.from_pointer().");
-    return new_of_type(type, tensor_view(PyTuple_GET_ITEM(args, 0), names.inspect));
+    return tensor_new_of_type(type, tensor_view(PyTuple_GET_ITEM(args, 0), names.inspect));
 }
 
 static int traverse(PyObject *self, visitproc visit, void *arg) {
@@ -267,6 +267,7 @@ static void dealloc(PyObject *self) {
         PyObject_ClearWeakRefs(self);
     clear(self);
     manager_release(MANAGER(self));
+    manager_release(((Tensor *)self)->former);
     statistic_add(&statistics.tensors, -1);
     Py_TYPE(self)->tp_free(self);
 }

@@ -10,6 +10,8 @@ typedef struct {
     Manager *manager; /* one count; never null */
     PyObject *guard;  /* `guard(tensor, purpose)` runs before the memory is touched; or null */
     PyObject *weak_references;
+    Manager *former;      /* of a placeholder that has been given its memory; or null */
+    atomic_ullong serial; /* an identity that is never reused; 0 until it is asked for */
 } Tensor;
 
 extern PyTypeObject TensorType;
@@ -20,6 +22,7 @@ static inline bool tensor_check(PyObject *object) {
 
 /* Steals the manager, also on failure. Passes a null on. */
 PyObject *tensor_new(Manager *stolen);
+PyObject *tensor_new_of_type(PyTypeObject *type, Manager *stolen);
 
 /* Runs the guard, then gives a view. The purpose is `names.export` or `names.inspect`. */
 Manager *tensor_view(PyObject *tensor, PyObject *purpose);
