@@ -1,6 +1,19 @@
 #include "pytorch.h"
 
-enum { REQUIRES_GRAD, DTYPE, IS_NEG, IS_CONJ, STORAGE, RESIZABLE, NUMPY, INT8, UINT8, CALL_COUNT };
+enum {
+    REQUIRES_GRAD,
+    DTYPE,
+    IS_NEG,
+    IS_CONJ,
+    STORAGE,
+    RESIZABLE,
+    START,
+    NBYTES,
+    NUMPY,
+    INT8,
+    UINT8,
+    CALL_COUNT
+};
 
 #define CALL(which) PyTuple_GET_ITEM(calls, which)
 
@@ -60,7 +73,7 @@ Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObje
     int traits = manager ? read_traits(tensor, description.dtype, calls) : -1;
     /* The storage, unlike the tensor, keeps the memory through `set_` and `tensor.data = ...`. */
     PyObject *storage = traits >= 0 ? PyObject_CallOneArg(CALL(STORAGE), tensor) : NULL;
-    if (storage && (!on_cpu || forbid_resizing(tensor, storage, calls) == 0)) {
+    if (storage && (!on_cpu || forbid_resizing(manager, tensor, storage, calls) == 0)) {
         manager->traits = (uint32_t)traits;
         manager_own_object(manager, storage);
     } else {

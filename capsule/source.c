@@ -91,15 +91,23 @@ static Manager *follow_route(const Source *source, PyObject *object, const Consu
     }
 }
 
-Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer) {
-    if (source->when != Py_None) {
-        PyObject *answer = PyObject_CallNoArgs(source->when);
-        bool applies = answer == Py_True;
-        Py_XDECREF(answer);
-        if (!applies)
-            return NULL;
+/* False also on an exception. */
+static bool route_applies(const Source *source, PyObject *object) {
+    PyObject *answer = NULL;
+    bool applies = true;
+    if (source->when != Py_None)
+        applies = (answer = PyObject_CallNoArgs(source->when)) == Py_True;
+    if (applies && source->kind_of != Py_None) {
+        Py_XSETREF(answer, PyObject_CallOneArg(source->kind_of, object));
+        applies = answer && PySequence_Contains(source->kinds, answer) == 1;
     }
-    Manager *manager = follow_route(source, object, consumer);
+    Py_XDECREF(answer);
+    return applies;
+}
+
+Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer) {
+    Manager *manager =
+        route_applies(source, object) ? follow_route(source, object, consumer) : NULL;
     if (manager && source->immutable)
         manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_IMMUTABLE;
     if (!manager && source->declines && PyErr_ExceptionMatches(PyExc_Exception) &&
@@ -109,12 +117,14 @@ Manager *source_read(const Source *source, PyObject *object, const Consumer *con
 }
 
 static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"route", "table",     "helper",   "when",
-                               "home",  "immutable", "declines", NULL};
+    static char *keywords[] = {"route", "table", "helper",    "when",     "kind_of",
+                               "kinds", "home",  "immutable", "declines", NULL};
     int route, immutable = 0, declines = 0;
     PyObject *capsule = Py_None, *helper = Py_None, *when = Py_None, *home = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "i|$OOOOpp", keywords, &route, &capsule, &helper,
-                                     &when, &home, &immutable, &declines))
+    PyObject *kind_of = Py_None, *kinds = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "i|$OOOOOOpp", keywords, &route, &capsule,
+                                     &helper, &when, &kind_of, &kinds, &home, &immutable,
+                                     &declines))
         return NULL;
     const DLPackExchangeAPI *table = exchange_table_of(capsule);
     if ((route == ROUTE_TABLE && !table) ||
@@ -128,6 +138,8 @@ static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     self->table = table;
     self->helper = Py_NewRef(helper);
     self->when = Py_NewRef(when);
+    self->kind_of = Py_NewRef(kind_of);
+    self->kinds = Py_NewRef(kinds);
     self->home = Py_NewRef(home);
     self->immutable = immutable;
     self->declines = declines;
@@ -138,6 +150,8 @@ static void source_dealloc(PyObject *object) {
     Source *self = (Source *)object;
     Py_DECREF(self->helper);
     Py_DECREF(self->when);
+    Py_DECREF(self->kind_of);
+    Py_DECREF(self->kinds);
     Py_DECREF(self->home);
     Py_TYPE(self)->tp_free(self);
 }

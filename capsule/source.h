@@ -20,10 +20,11 @@ typedef struct {
     Route route;
     const DLPackExchangeAPI *table;
     PyObject *helper;
-    PyObject *when; /* the route applies only while `when()` is True; or None */
-    PyObject *home; /* the Target that these objects belong to, or None */
-    bool immutable; /* by convention, whatever the export says */
-    bool declines;  /* where the route fails, Python knows another or a better message */
+    PyObject *when;            /* the route applies only while `when()` is True; or None */
+    PyObject *kind_of, *kinds; /* and only if `kind_of(object) in kinds`; or None */
+    PyObject *home;            /* the Target that these objects belong to, or None */
+    bool immutable;            /* by convention, whatever the export says */
+    bool declines;             /* where the route fails, Python knows another or a better message */
 } Source;
 
 Source *source_for(PyObject *object);

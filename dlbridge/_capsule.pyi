@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, final
 
 import numpy as np
@@ -188,6 +188,8 @@ class Source:
         table: object = None,
         helper: object = None,
         when: Callable[[], bool] | None = None,
+        kind_of: Callable[[Any], object] | None = None,
+        kinds: Container[object] | None = None,
         home: Target | None = None,
         immutable: bool = False,
         declines: bool = False,

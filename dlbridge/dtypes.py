@@ -135,7 +135,7 @@ def named(*names: str) -> tuple[DType, ...]:
 def _name_of(spec: Any) -> str | None:
     package = type(spec).__module__.partition(".")[0]
     if package in ("torch", "mlx"):
-        return str(spec).rpartition(".")[2]
+        return str(spec).rpartition(".")[2].removesuffix("_")
     if package == "tensorflow":
         return str(getattr(spec, "name", None))
     if package == "pyarrow":

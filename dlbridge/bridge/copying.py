@@ -88,7 +88,10 @@ def make_copy(x: Any, reading: Tensor | Chunks, decision: Decision) -> Any:
         if causes & ~(_ANY_COPY | _LAYOUT) or source._traits & _capsule.TRAIT_PACKED:
             source = host_copy(reading, dtype, narrowing=narrowing)
         return framework.from_numpy(_capsule.as_ndarray(source), decision.device)
-    copied_anyway = target_copies or source._traits & _capsule.TRAIT_PRODUCER_COPIED
-    if causes & ~_ANY_COPY or not copied_anyway:
+    # A producer's copy will do, but for a read-only one where independent memory was asked for.
+    fresh = source._traits & _capsule.TRAIT_PRODUCER_COPIED and not (
+        request.copy and source.readonly
+    )
+    if causes & ~_ANY_COPY or not (target_copies or fresh):
         source = host_copy(reading, dtype, decision.packed, narrowing)
     return _capsule.deliver(source, framework.core, decision.device._pair, request.writable)

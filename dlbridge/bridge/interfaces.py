@@ -77,8 +77,7 @@ def read_array_interface(x: object, interface: Any) -> Tensor:
         return tensor
 
 
-def read_cuda_interface(x: Any, consumer: Consumer) -> Tensor:
-    interface = x.__cuda_array_interface__
+def read_cuda_interface(x: object, interface: Any, consumer: Consumer) -> Tensor:
     with _blaming(x, "__cuda_array_interface__"):
         _element(interface)
         return _describe(interface, _address(interface), (CUDA, 0), x)

@@ -58,7 +58,8 @@ def _pieces(x: Any) -> list[Tensor]:
         raise not_an_array("shares_memory", x)
     if isinstance(reading, dict):
         return [piece for column in reading.values() for piece in _pieces(column)]
-    return list(reading.parts) if isinstance(reading, Chunks) else [reading]
+    parts = reading.parts if isinstance(reading, Chunks) else [reading]
+    return [part for part in parts if not part._traits & _capsule.TRAIT_PRODUCER_COPIED]
 
 
 def shares_memory(a: Any, b: Any) -> bool:

@@ -38,14 +38,15 @@ def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
         return _capsule.read_capsule(x, consumer.consume)
     if hasattr(x, "__dlpack__"):
         return consumer.read(x)
-    if hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__"):
-        return read_arrow(x, consumer)
     if _has_buffer(x):
         return _capsule.read_buffer(x)
-    if hasattr(x, "__cuda_array_interface__"):
-        return read_cuda_interface(x, consumer)
+    if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
+        return read_cuda_interface(x, interface, consumer)
     if (interface := getattr(x, "__array_interface__", None)) is not None:
         return read_array_interface(x, interface)
+    # Last, since it has no shape: Pillow offers an RGB image as a flat list of RGBX pixels.
+    if hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__"):
+        return read_arrow(x, consumer)
     if hasattr(x, "shape") and _is_sparse(x):
         raise UnsupportedError(
             f"cannot exchange a sparse array ({type_name(x)}): DLPack is for dense arrays. Make "

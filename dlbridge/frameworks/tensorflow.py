@@ -6,11 +6,13 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, Device
+from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
 from dlbridge.frameworks.base import Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array
@@ -36,19 +38,28 @@ _SEES_TAPES = passes(
 
 
 def _route(kind: type) -> dict[str, Any] | None:
-    if kind.__name__ != "EagerTensor":
+    if kind.__name__ != "EagerTensor" or not hasattr(kind, "_datatype_enum"):
         return None
     no_tape = _private("_pywrap_tfe", "TFE_Py_TapeSetIsEmpty") if _SEES_TAPES else None
     return {
         "route": _capsule.ROUTE_CALL,
         "helper": _dlpack.to_dlpack,
         "when": no_tape,
+        # Exporting some of the other dtypes aborts the process.
+        "kind_of": kind._datatype_enum,
+        "kinds": {tf.as_dtype(dtype.name).as_datatype_enum for dtype in _SHARED},
         "declines": True,
     }
 
 
 def _is_recorded(x: Any) -> bool:
     return _SEES_TAPES and _private("eager.record", "should_record_backprop")([x])
+
+
+def _detached(x: Any) -> Any:
+    value = x.value() if isinstance(x, tf.Variable) else x
+    eager = isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value)
+    return tf.stop_gradient(value) if eager and _is_recorded(value) else None
 
 
 def _refusal(x: Any) -> str | None:
@@ -79,18 +90,27 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
         raise UnsupportedError(f"cannot exchange {refusal}.")
     if x.dtype.name not in [dtype.name for dtype in _SMALL]:
         return _capsule.read_capsule(_dlpack.to_dlpack(x), True)
-    if hasattr(x, "_numpy") and "CPU" in x.backing_device:
+    if hasattr(x, "_numpy") and x.ndim and "CPU" in x.backing_device:
         return read_array(x._numpy())  # the view that .numpy() copies
-    return add_traits(read_array(x.numpy()), _capsule.TRAIT_PRODUCER_COPIED)
+    return add_traits(read_array(np.asarray(x.numpy())), _capsule.TRAIT_PRODUCER_COPIED)
 
 
 def _from_dlpack(tensor: Tensor) -> Any:
     return _dlpack.from_dlpack(tensor.__dlpack__())
 
 
+def _scope(device: Device) -> Any:
+    return tf.device(f"{'CPU' if device.type == 'cpu' else 'GPU'}:{device.index}")
+
+
 def _from_numpy(array: Any, device: Device) -> Any:
-    with tf.init_scope(), tf.device(f"{'CPU' if device.type == 'cpu' else 'GPU'}:{device.index}"):
+    with tf.init_scope(), _scope(device):
         return tf.constant(array)
+
+
+def _convert(x: Any, dtype: DType, device: Device) -> Any:
+    with _scope(device):
+        return tf.cast(x, dtype.name) if x.dtype.name != dtype.name else tf.multiply(x, 1)
 
 
 def _assign(x: Any, value: Callable[[Any], Any]) -> None:
@@ -120,5 +140,7 @@ FRAMEWORK = Framework(
     route_names=("legacy capsule", "legacy capsule"),
     read=_read,
     immutable=True,
+    detached=_detached,
+    convert=_convert,
     assign=_assign,
 )

@@ -1,0 +1,98 @@
+"""Sharing an array: `dl.to`, with all its checks, against the frameworks' own calls.
+
+The array is 64×64 float32 on the CPU, aligned so that every target can share it. A time includes
+releasing the result. A "new tensor" is made for each call, on both sides, and the time to make it
+is taken off: a PyTorch storage's first crossing also forbids resizing it.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import jax.numpy as jnp
+import numpy as np
+import tensorflow as tf
+import torch
+import tvm_ffi
+from harness import Result, race, report
+
+import dlbridge as dl
+
+NATIVE = {
+    "numpy": "np.from_dlpack(x)",
+    "torch": "torch.from_dlpack(x)",
+    "jax": "jnp.from_dlpack(x)",
+    "tensorflow": "tf.experimental.dlpack.from_dlpack(x.__dlpack__())",
+}
+TARGETS = {
+    ("numpy", "torch"): 2.5,
+    ("torch", "numpy"): 5,
+    ("numpy", "jax"): 3,
+    ("torch", "jax"): 3,
+    ("jax", "torch"): 3,
+    ("torch", "tensorflow"): 1.5,
+    ("tensorflow", "torch"): 1.5,
+}
+
+
+def sample(framework, side=64):
+    if framework == "numpy":
+        return torch.ones(side, side).numpy()
+    return {"torch": torch.ones, "jax": jnp.ones, "tensorflow": tf.ones}[framework]((side, side))
+
+
+def duel(case, x, ours, theirs, target, note=""):
+    names = {"dl": dl, "np": np, "torch": torch, "jnp": jnp, "tf": tf, "tvm_ffi": tvm_ffi, "x": x}
+    times = race({"ours": ours, "theirs": theirs}, names=names, rounds=45, seconds=0.005)
+    return Result(case, times["ours"], f"`{theirs}`", times["theirs"], target, note)
+
+
+def first_crossings():
+    new = "torch.empty(64, 64)"
+    rivals = {"ours": f"dl.to({new}, 'numpy')", "new": new}
+    peers = {"np.from_dlpack(x)": f"np.from_dlpack({new})", "x.numpy()": f"{new}.numpy()"}
+    times = race(rivals | peers, names=globals(), rounds=45, seconds=0.005)
+    for peer in peers:
+        ours, theirs = (times[name] - times["new"] for name in ("ours", peer))
+        yield Result("torch → numpy, new tensor", ours, f"`{peer}`", theirs)
+
+
+def import_times():
+    code = (
+        "import time; a = time.perf_counter(); import numpy, ml_dtypes; b = time.perf_counter(); "
+        "import dlbridge; print(time.perf_counter() - b)"
+    )
+    with tempfile.TemporaryDirectory() as cache:  # with bytecode, as an installed package has it
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        runs = [subprocess.check_output([sys.executable, "-c", code], env=env) for _ in range(9)]
+    return min(map(float, runs))
+
+
+def measure():
+    for (source, target), goal in TARGETS.items():
+        yield duel(
+            f"{source} → {target}", sample(source), f"dl.to(x, {target!r})", NATIVE[target], goal
+        )
+    yield duel("numpy → torch", sample("numpy"), "dl.to(x, 'torch')", "torch.from_numpy(x)", 1)
+    yield duel("torch → numpy", sample("torch"), "dl.to(x, 'numpy')", "x.numpy()", 1)
+    yield from first_crossings()
+    for source, goal in (("numpy", 1), ("torch", 1 / 1.5)):
+        yield duel(
+            f"{source} → Tensor",
+            sample(source),
+            "dl.from_dlpack(x)",
+            "tvm_ffi.from_dlpack(x)",
+            goal,
+        )
+
+    names = {"dl": dl, "large": sample("numpy", 4096), "small": sample("numpy")}
+    times = race({size: f"dl.to({size}, 'torch')" for size in ("large", "small")}, names=names)
+    yield Result("numpy → torch, 4096×4096", times["large"], "the same at 64×64", times["small"])
+    yield Result(
+        "`import dlbridge`, after NumPy and ml_dtypes", import_times(), "the budget", 0.03, 1
+    )
+
+
+if __name__ == "__main__":
+    report(measure)

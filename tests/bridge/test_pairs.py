@@ -1,0 +1,98 @@
+"""Every pair of frameworks, over every dtype and random layouts."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dlbridge as dl
+from tests.support import aligned
+from tests.support.layouts import FLOAT8, SUB_BYTE, values, views
+from tests.support.peers import PEERS
+
+jax = pytest.importorskip("jax")
+for module in ("torch", "tensorflow", "mlx.core", "pyarrow"):
+    pytest.importorskip(module)
+
+PAIRS = list(itertools.permutations(PEERS, 2))
+
+
+@pytest.fixture(autouse=True)
+def _x64():
+    with jax.enable_x64():
+        yield
+
+
+def lies_in_plain_memory(source, view):
+    """False where the source can give its values only as a copy."""
+    name, scalar = view.dtype.name, view.ndim == 0
+    return not (
+        (source == "jax" and name in SUB_BYTE)
+        or (source == "tensorflow" and scalar and name in (*SUB_BYTE, *FLOAT8))
+        or (source == "pyarrow" and (name == "bool" or scalar))
+    )
+
+
+def check_crossing(source, target, view, **keywords):
+    x = PEERS[source].make(view)
+    if view.dtype.name not in PEERS[target].dtypes:
+        with pytest.raises(dl.BridgeError, match=f"has no {view.dtype.name}"):
+            dl.to(x, target, **keywords)
+        return
+
+    plan = dl.explain(x, target, **keywords)
+    with dl.audit() as log:
+        y = dl.to(x, target, **keywords)
+    result = PEERS[target].values(y)
+    assert (result.shape, result.dtype) == (view.shape, view.dtype)
+    assert np.array_equal(result, view)
+    assert [(c.reasons, c.nbytes) for c in log.copies] == [(plan.reasons, plan.nbytes)][
+        plan.shares :
+    ]
+    if not view.size:
+        assert plan.shares
+        return
+
+    assert plan.shares == (PEERS[source].address(x) == PEERS[target].address(y))
+    assert plan.shares == dl.shares_memory(x, y)
+    if keywords.get("contiguous"):
+        assert result.flags.c_contiguous
+    if keywords.get("copy"):
+        assert "requested" in plan.reasons
+    if not keywords:
+        possible = lies_in_plain_memory(source, view) and PEERS[target].takes(
+            PEERS[source].values(x)
+        )
+        assert plan.shares == possible, plan
+    if not plan.shares and not keywords.get("copy"):
+        with pytest.raises(dl.CopyRequiredError) as refusal:
+            dl.to(x, target, copy=False, **keywords)
+        assert refusal.value.reasons == plan.reasons
+
+
+@pytest.mark.parametrize(("source", "target"), PAIRS)
+def test_every_dtype(source, target):
+    for name in PEERS[source].dtypes:
+        matrix = aligned(values((3, 4), name))
+        for view in (matrix, matrix[::-1].T, matrix[0, 0, ...], matrix[:0]):
+            check_crossing(source, target, view)
+
+
+@pytest.mark.parametrize(("source", "target"), PAIRS)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_random_layouts(source, target, data):
+    view = data.draw(st.sampled_from(PEERS[source].dtypes).flatmap(views))
+    keywords = data.draw(st.sampled_from([{}, {}, {}, {"copy": True}, {"contiguous": True}]))
+    check_crossing(source, target, view, **keywords)
+
+
+@pytest.mark.parametrize("target", ["torch", "jax", "tensorflow", "mlx"])
+def test_the_targets_own_kernels_accept_what_they_are_given(target):
+    """TensorFlow takes a misaligned pointer without complaint, and aborts in a later op."""
+    base = aligned(values((6, 8), "float32"))
+    for view in (base[1:], base[:, 1:], base[::-1], base.T, np.broadcast_to(base[0], (6, 8))):
+        y = dl.to(view, target)
+        assert np.array_equal(np.asarray(y * 2 + y), view * 3)

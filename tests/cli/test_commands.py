@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from dlbridge.cli import main
+from tests.support import run_python
+
+
+def test_doctor_names_versions_and_routes(capsys):
+    torch = pytest.importorskip("torch")
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    (line,) = (line for line in printed.splitlines() if line.startswith("torch"))
+    assert torch.__version__ in line and "C exchange table" in line
+
+
+def test_demo_on_the_photograph(capsys):
+    for module in ("torch", "jax", "sklearn", "PIL"):
+        pytest.importorskip(module)
+    assert main(["demo"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert lines[0][:2] == ["china.jpg:", "uint8[427,"]
+    (flipped,) = (line for line in lines if line[:1] == ["flipped"])
+    assert flipped[1:5] + flipped[-1:] == ["numpy", "->", "torch", "copied", "negative_stride"]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([np.nan, 0.1]),
+        np.array(3),
+        np.zeros((0, 2)),
+        np.eye(3, dtype=">c16"),
+        np.array([2**40]),
+        np.eye(2) > 0,
+    ],
+)
+def test_demo_on_odd_npy_files(array, tmp_path, capsys):
+    np.save(tmp_path / "a.npy", array)
+    assert main(["demo", str(tmp_path / "a.npy")]) == 0
+    assert "numpy -> dlbridge" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("content", [None, b"", b"not a picture", b"\x93NUMPY cut short"])
+def test_demo_on_a_bad_file_gives_one_line(content, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / "bad").write_bytes(content)
+    assert main(["demo", str(tmp_path / "bad")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("dlbridge: cannot read")
+
+
+def test_both_work_with_numpy_alone():
+    printed = run_python("""
+        import sys
+        for name in "torch jax tensorflow cupy mlx pyarrow sklearn PIL".split():
+            sys.modules[name] = None
+        from dlbridge.cli import main
+        assert main(["demo"]) == main(["doctor"]) == 0
+    """)
+    assert "dlbridge -> numpy" in printed and "pip install torch" in printed

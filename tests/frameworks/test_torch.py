@@ -1,0 +1,109 @@
+import warnings
+
+import numpy as np
+import pytest
+
+import dlbridge as dl
+from tests.support import run_python
+
+torch = pytest.importorskip("torch")
+
+
+def test_lazy_bits_are_applied():
+    z = torch.tensor([1 + 2j, 3 - 4j])
+    assert dl.to(z.conj(), "numpy").tolist() == [1 - 2j, 3 + 4j]
+    assert dl.to(z.conj().imag, "numpy").tolist() == [-2, 4]
+    assert dl.from_dlpack(z.conj().imag).__array__().tolist() == [-2, 4]
+
+
+def shrunk():
+    x = torch.ones(100)[50:]
+    x.untyped_storage().resize_(8)
+    return x
+
+
+def fake():
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(2)
+
+
+REFUSED = {
+    r"dl\.wrap.*\.detach\(\)": lambda: torch.ones(2, requires_grad=True),
+    "requires grad": lambda: torch.nn.Parameter(torch.ones(2)),
+    "sparse.*sparse_coo": lambda: torch.eye(2).to_sparse(),
+    "sparse.*sparse_csr": lambda: torch.eye(2).to_sparse_csr(),
+    "meta": lambda: torch.ones(2, device="meta"),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "quantized": lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
+    "masked": lambda: torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])),
+    "FakeTensor": fake,
+    "uint4": lambda: torch.empty(2, dtype=torch.uint4),
+    "no memory of its own": lambda: torch._efficientzerotensor(2),
+    "shrunk": shrunk,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals_by_name(message, no_leaks):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        x = REFUSED[message]()
+    with pytest.raises(BufferError, match=message):
+        dl.to(x, "numpy")
+    assert dl.to(x, "torch") is x
+
+
+def test_a_tracer_is_refused():
+    with pytest.raises(dl.BridgeError, match="tracer"):
+        torch.vmap(lambda x: dl.to(x, "numpy"))(torch.ones(2, 2))
+
+
+def test_a_change_within_pytorch_keeps_the_gradient():
+    w = torch.ones(2, 3, requires_grad=True)
+    y = dl.to(w.T, "torch", dtype="float64", contiguous=True)
+    y.sum().backward()
+    assert y.dtype == torch.float64 and y.is_contiguous() and w.grad.sum() == 6
+
+
+def test_subclasses_and_frozen_parameters_are_shared():
+    class Marked(torch.Tensor):
+        pass
+
+    t = torch.ones(3)
+    for x in (t.as_subclass(Marked), torch.nn.Parameter(t, requires_grad=False)):
+        assert dl.to(x, "numpy").ctypes.data == t.data_ptr()
+    with torch.inference_mode():
+        assert dl.to(torch.ones(2), "numpy").tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_memory_cannot_be_freed_under_a_consumer(dtype):
+    t = torch.ones(1 << 20, dtype=dtype)
+    a = dl.to(t, "numpy")
+    with pytest.raises(RuntimeError, match="not resizable"):
+        t.untyped_storage().resize_(1 << 24)
+    t.set_(torch.zeros(1, dtype=dtype))
+    t.data = torch.zeros(2, dtype=dtype)
+    del t
+    assert a.astype(np.float32).sum() == 1 << 20
+
+
+def test_a_refused_struct_is_not_leaked(no_leaks):
+    """PyTorch's table does not call the deleter of what it cannot take."""
+    target = dl.frameworks.framework_named("torch").core
+    odd = dl.asarray(np.zeros(2), dtype="float8_e3m4")
+    with pytest.raises(RuntimeError, match="Unsupported"):
+        dl._capsule.deliver(odd, target, (1, 0), None)
+
+
+def test_a_release_without_the_exchange_table():
+    printed = run_python("""
+        import torch
+        del torch.Tensor.__dlpack_c_exchange_api__
+        a = np.arange(3.0)
+        t = dl.to(a, "torch")
+        assert t.data_ptr() == dl.to(t, "numpy").ctypes.data == a.ctypes.data
+        assert dl.to((1j * t).conj().imag, "numpy").tolist() == [0, -1, -2]
+        print(dl.frameworks.framework_named("torch").route_names)
+    """)
+    assert printed == "('from_dlpack', '__dlpack__')"
