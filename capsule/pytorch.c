@@ -54,11 +54,35 @@ static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
     return (negated ? TRAIT_NEGATED : 0) | (conjugated ? TRAIT_CONJUGATED : 0);
 }
 
+static uint64_t ask_number(PyObject *method, PyObject *object) {
+    PyObject *number = PyErr_Occurred() ? NULL : PyObject_CallOneArg(method, object);
+    uint64_t value = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(number);
+    return value;
+}
+
+/* Shrinking a storage, as sharded training does, leaves its tensors' shapes as they were. */
+static bool lies_within(const Manager *manager, PyObject *storage, PyObject *calls) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    int64_t reach = 1;
+    for (int axis = 0; axis < tensor->ndim; axis++)
+        reach += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    uint64_t end = ask_number(CALL(START), storage);
+    end += ask_number(CALL(NBYTES), storage);
+    return !PyErr_Occurred() &&
+           (uintptr_t)tensor->data + (uint64_t)(reach * dtype_itemsize(tensor->dtype)) <= end;
+}
+
 /* `resize_` would free the memory under us. PyTorch's one way to forbid it is `Tensor.numpy()`,
  * which marks the storage for good, so only a storage's first crossing pays for the call. */
-static int forbid_resizing(PyObject *tensor, PyObject *storage, PyObject *calls) {
-    int resizable = ask(CALL(RESIZABLE), storage);
-    return resizable <= 0 ? resizable : is(PyObject_CallOneArg(CALL(NUMPY), tensor), NULL);
+static int forbid_resizing(const Manager *manager, PyObject *tensor, PyObject *storage,
+                           PyObject *calls) {
+    int resizable = manager->size > 0 ? ask(CALL(RESIZABLE), storage) : 0;
+    if (resizable <= 0)
+        return resizable;
+    if (!lies_within(manager, storage, calls))
+        return -1;
+    return is(PyObject_CallOneArg(CALL(NUMPY), tensor), NULL);
 }
 
 Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {

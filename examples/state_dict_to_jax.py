@@ -29,7 +29,8 @@ seconds = time.perf_counter() - start
 shared = [name for name in state_dict if dl.shares_memory(state_dict[name], parameters[name])]
 megabytes = sum(parameters[name].nbytes for name in shared) / 1e6
 print(
-    f"{len(shared)} of {len(state_dict)} tensors shared ({megabytes:.0f} MB) in {seconds * 1e3:.1f} ms"
+    f"{len(shared)} of {len(state_dict)} tensors shared ({megabytes:.0f} MB) "
+    f"in {seconds * 1e3:.1f} ms"
 )
 print(log)
 

@@ -41,6 +41,8 @@ class _Calls(NamedTuple):
     is_conj: Any = torch.Tensor.is_conj
     storage: Any = torch.Tensor.untyped_storage
     resizable: Any = torch.UntypedStorage.resizable
+    start: Any = torch.UntypedStorage.data_ptr
+    nbytes: Any = torch.UntypedStorage.nbytes
     numpy: Any = torch.Tensor.numpy
     int8: Any = torch.int8
     uint8: Any = torch.uint8
@@ -99,7 +101,7 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
         raise UnsupportedError(f"cannot exchange {refusal}.")
     # An alias that nobody else can reach keeps the storage whatever becomes of `x`.
     stored = torch.Tensor.detach(x.as_subclass(torch.Tensor))
-    if x.device.type == "cpu":  # forbids resize_, as in the core; this serves every dtype
+    if x.device.type == "cpu" and x.numel():  # forbids resize_, as the core does, for any dtype
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(stored.untyped_storage()).numpy()
     traits = 0
     if stored.is_neg():

@@ -18,6 +18,7 @@ FLOAT8 = [
 ]
 SUB_BYTE = ["int4", "uint4", "int2", "uint2", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"]
 ALL = [*STANDARD, "bfloat16", *FLOAT8, *SUB_BYTE]
+SMALL_EXTENTS = st.integers(0, 5)
 
 
 def numpy_dtype(name):
@@ -36,7 +37,7 @@ def values(shape, name):
 
 
 @st.composite
-def views(draw, name, *, extents=st.integers(0, 5), max_dims=4, misaligned=True):
+def views(draw, name, *, extents=SMALL_EXTENTS, max_dims=4, misaligned=True):
     """A writable-or-broadcast view: stepped, reversed, permuted, offset, 0-d or empty."""
     shape = draw(st.lists(extents, max_size=max_dims))
     steps = [draw(st.sampled_from([1, 1, 1, 2, -1, -2, 3])) for _ in shape]
