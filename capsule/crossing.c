@@ -40,8 +40,7 @@ static PyObject *try_sharing(PyObject *x, const Target *target, const Request *r
         *unshared = manager;
         return NULL;
     }
-    rules_conform(manager, &target->constraints, verdict.device, request->writable);
-    return target_deliver(target, manager);
+    return target_deliver(target, manager, verdict.device, request->writable);
 }
 
 static PyObject *cross(PyObject **given, PyObject *hook) {
@@ -148,17 +147,7 @@ static PyObject *deliver(PyObject *Py_UNUSED(module), PyObject *args) {
         (writable = parse_tristate(given, "writable")) < -1 || !(manager = manager_clone(manager)))
         return NULL;
     manager->traits &= ~(uint32_t)TRAIT_PRODUCER_COPIED;
-    rules_conform(manager, &target->constraints, device, writable);
-    return target_deliver(target, manager);
-}
-
-static PyObject *check_stream(PyObject *Py_UNUSED(module), PyObject *args) {
-    Consumer consumer;
-    DLDevice device;
-    if (!PyArg_ParseTuple(args, "O&O!O", convert_device, &device, &TargetType, &consumer.target,
-                          &consumer.stream))
-        return NULL;
-    return stream_for(&consumer, device);
+    return target_deliver(target, manager, device, writable);
 }
 
 PyDoc_STRVAR(
@@ -194,7 +183,6 @@ static PyMethodDef functions[] = {
     {"read_protocol", read_protocol, METH_VARARGS, NULL},
     {"check", check, METH_VARARGS, NULL},
     {"deliver", deliver, METH_VARARGS, NULL},
-    {"stream_for", check_stream, METH_VARARGS, NULL},
     {0},
 };
 

@@ -2,6 +2,7 @@
 
 #include "capsules.h"
 #include "storage.h"
+#include "streams.h"
 #include "tensor.h"
 
 #define TABLE_NAME "dlpack_exchange_api"
@@ -41,8 +42,24 @@ static int allocate(DLTensor *prototype, DLManagedTensorVersioned **out, void *c
     return -1;
 }
 
+/* The caller of a table works on our current stream, so that is where an export is ordered. */
+static PyObject *current_stream(DLDevice device) {
+    if (!device_is_cuda(device))
+        Py_RETURN_NONE;
+    return PyObject_CallFunction(hooks.current_stream, "ii", device.device_type, device.device_id);
+}
+
+static Manager *export_view(PyObject *object) {
+    Manager *manager;
+    PyObject *stream =
+        convert_manager(object, &manager) ? current_stream(DESCRIPTION(manager)->device) : NULL;
+    manager = stream ? tensor_export(object, stream) : NULL;
+    Py_XDECREF(stream);
+    return manager;
+}
+
 static int export_managed(void *object, DLManagedTensorVersioned **out) {
-    Manager *manager = tensor_export(object, Py_None);
+    Manager *manager = export_view(object);
     if (!manager)
         return -1;
     *out = manager_as_versioned(manager, 0);
@@ -51,14 +68,20 @@ static int export_managed(void *object, DLManagedTensorVersioned **out) {
 
 static int import_managed(DLManagedTensorVersioned *stolen, void **out) {
     Manager *manager = import_versioned(stolen);
-    if (manager)
+    PyObject *stream = manager ? current_stream(DESCRIPTION(manager)->device) : NULL;
+    *out = NULL;
+    if (stream && stream_hand_over(manager, &(Consumer){stream, NULL}) == 0) {
         manager->traits &= ~(uint32_t)TRAIT_PRODUCER_COPIED;
-    *out = manager ? tensor_new(manager) : NULL;
+        *out = tensor_new(manager);
+    } else {
+        manager_release(manager);
+    }
+    Py_XDECREF(stream);
     return *out ? 0 : -1;
 }
 
 static int export_borrowed(void *object, DLTensor *out) {
-    Manager *manager = tensor_export(object, Py_None);
+    Manager *manager = export_view(object);
     if (!manager)
         return -1;
     *out = *DESCRIPTION(manager);
@@ -75,11 +98,22 @@ static int export_borrowed(void *object, DLTensor *out) {
     return needs_flag ? -1 : 0;
 }
 
-/* Our exports through the table are ordered on the default stream. */
-static int current_work_stream(int32_t Py_UNUSED(device_type), int32_t Py_UNUSED(device_id),
-                               void **out) {
+static int current_work_stream(int32_t device_type, int32_t device_id, void **out) {
+    DLDevice device = {device_type, device_id};
     *out = NULL;
-    return 0;
+    if (!device_is_cuda(device))
+        return 0;
+    PyGILState_STATE state = PyGILState_Ensure();
+    Stream stream;
+    PyObject *current = current_stream(device);
+    int status = current ? stream_resolve(&(Consumer){current, NULL}, device, &stream) : -1;
+    if (status == 0) {
+        *out = stream.lane.handle == CU_STREAM_LEGACY ? NULL : stream.lane.handle;
+        stream_clear(&stream);
+    }
+    Py_XDECREF(current);
+    PyGILState_Release(state);
+    return status;
 }
 
 static DLPackExchangeAPI our_table = {

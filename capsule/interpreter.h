@@ -37,6 +37,8 @@
     X(cuda_interface)                                                                              \
     X(repr)                                                                                        \
     X(reduce)                                                                                      \
+    X(current_stream)                                                                              \
+    X(stream_handle)                                                                               \
     X(operators)
 
 #define NAMES(X)                                                                                   \

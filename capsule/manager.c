@@ -1,5 +1,7 @@
 #include "manager.h"
 
+#include "cuda_order.h"
+
 struct Statistics statistics;
 
 static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t size) {
@@ -11,6 +13,7 @@ static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t s
     manager->root = manager;
     manager->owner = (Owner){NULL, NULL, OWNER_PLAIN};
     manager->producer = NULL;
+    atomic_init(&manager->order, NULL);
     manager->size = size;
     manager->traits = traits;
     manager->first_bit = 0;
@@ -103,6 +106,7 @@ static void run_release(Manager *root) {
     if (root->owner.release)
         root->owner.release(root->owner.context);
     Py_XDECREF(root->producer);
+    order_free(root->order);
 }
 
 static void run_release_attached(Manager *root) {
@@ -113,7 +117,7 @@ static void run_release_attached(Manager *root) {
 
 /* During and after interpreter shutdown, an owner that may enter Python is leaked. */
 static void release_owner(Manager *root) {
-    OwnerKind kind = root->producer ? OWNER_PYTHON : root->owner.kind;
+    OwnerKind kind = root->producer || root->order ? OWNER_PYTHON : root->owner.kind;
     if (kind == OWNER_PLAIN) {
         run_release(root);
     } else if (!Py_IsInitialized()) {
@@ -134,7 +138,7 @@ static void release_owner(Manager *root) {
 
 /* An owner may itself hold one of our exports, whose owner holds another, a million deep. Only the
  * outermost call on a thread releases owners; the calls that it causes add to its list. */
-static void release_root(Manager *root) {
+void manager_finish(Manager *root) {
     static _Thread_local struct {
         Manager *waiting;
         bool busy;
@@ -167,7 +171,8 @@ void manager_release(Manager *manager) {
         if (!drop_count(root))
             return;
     }
-    release_root(root);
+    if (!order_defers_release(root))
+        manager_finish(root);
 }
 
 int manager_traverse(Manager *manager, visitproc visit, void *arg) {

@@ -29,8 +29,9 @@ typedef struct Manager {
     struct Manager *root; /* itself, for a root */
     struct Manager *next; /* links the managers that wait for release */
     Owner owner;
-    PyObject *producer; /* of device memory, kept to order later streams; may be null */
-    int64_t size;       /* elements */
+    PyObject *producer;            /* of memory whose streams only it can order; may be null */
+    _Atomic(struct Order *) order; /* the CUDA work pending on a root; see cuda_order.h */
+    int64_t size;                  /* elements */
     uint32_t traits;
     uint8_t first_bit; /* where packed data starts in its first byte */
     int64_t extents[]; /* the shape, then the strides */
@@ -64,6 +65,9 @@ void manager_own_object(Manager *manager, PyObject *object);
 /* Drops one count; the last one releases the owner. Safe on any thread, with or without the GIL,
  * and with an exception pending. Takes null. */
 void manager_release(Manager *manager);
+
+/* Releases a root whose release was deferred. As safe as `manager_release`. */
+void manager_finish(Manager *root);
 
 /* For the garbage collector: visits the objects that are alive through this count alone. */
 int manager_traverse(Manager *manager, visitproc visit, void *arg);

@@ -3,6 +3,8 @@
 #include "compute.h"
 #include "copy.h"
 #include "crossing.h"
+#include "cuda_calls.h"
+#include "cuda_storage.h"
 #include "exchange.h"
 #include "ndarray.h"
 #include "primitives.h"
@@ -10,8 +12,10 @@
 #include "tensor.h"
 
 static int (*const parts[])(PyObject *) = {
-    interpreter_init, capsules_init, ndarray_init,  tensor_init,     exchange_init, rules_init,
-    target_init,      source_init,   crossing_init, primitives_init, compute_init,
+    interpreter_init, cuda_driver_init, cuda_order_init, cuda_storage_init,
+    cuda_calls_init,  streams_init,     capsules_init,   ndarray_init,
+    tensor_init,      exchange_init,    rules_init,      target_init,
+    source_init,      crossing_init,    primitives_init, compute_init,
 };
 
 #define CONSTANT(name) {#name, name}

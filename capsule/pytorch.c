@@ -90,7 +90,7 @@ Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObje
     if (table->dltensor_from_py_object_no_sync(tensor, &description) != 0)
         return NULL;
     bool on_cpu = description.device.device_type == kDLCPU;
-    if (!on_cpu)
+    if (!on_cpu && description.device.device_type != kDLCUDA)
         return NULL;
     /* First, since the description points into the tensor, and the calls below drop the GIL. */
     Manager *manager = manager_new(&description, 0);

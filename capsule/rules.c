@@ -27,7 +27,14 @@ static DLDevice choose_device(DLDevice from, const Constraints *target) {
         return from;
     if (from.device_type == kDLCUDAManaged && reaches(target, kDLCUDA))
         return (DLDevice){kDLCUDA, from.device_id};
+    if (same_memory(from, (DLDevice){kDLCPU, 0}) && reaches(target, kDLCPU))
+        return (DLDevice){kDLCPU, 0};
     return (DLDevice){(int32_t)target->devices.keys[0], 0};
+}
+
+bool rules_keep_device(const Constraints *target, DLDevice device) {
+    DLDevice chosen = choose_device(device, target);
+    return chosen.device_type != kDLCPU && same_memory(device, chosen);
 }
 
 static void check_device(DLDevice from, const Constraints *target, const Request *request,
@@ -37,7 +44,7 @@ static void check_device(DLDevice from, const Constraints *target, const Request
         verdict->reasons |= REASON_DEVICE;
         verdict->asked |= request->has_device ? REASON_DEVICE : 0;
     }
-    verdict->holds &= reaches(target, verdict->device.device_type);
+    verdict->holds &= same_memory(verdict->device, choose_device(verdict->device, target));
 }
 
 static int check_dtype(DLDataType from, const Constraints *target, const Request *request,
@@ -137,7 +144,7 @@ int rules_check(const Manager *manager, const Constraints *target, const Request
 void rules_conform(Manager *manager, const Constraints *target, DLDevice device, int writable) {
     static _Alignas(STORAGE_ALIGNMENT) char nothing[1];
     DLTensor *tensor = DESCRIPTION(manager);
-    tensor->device = device;
+    tensor->device = choose_device(device, target); /* pinned memory is also the CPU's */
     if (writable == 0 && !(manager->traits & TRAIT_PROTECTED))
         manager->traits |= TRAIT_IMMUTABLE;
     /* It will not write, and so may have a legacy capsule, which has no flag. */

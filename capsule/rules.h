@@ -78,6 +78,9 @@ typedef struct {
 int rules_check(const Manager *manager, const Constraints *target, const Request *request,
                 Verdict *verdict);
 
+/* Whether the target takes device memory on this device, rather than a copy on another. */
+bool rules_keep_device(const Constraints *target, DLDevice device);
+
 /* Rewrites the description of a tensor that may be shared into the form that the target expects.
  * The values and their addresses stay. */
 void rules_conform(Manager *manager, const Constraints *target, DLDevice device, int writable);

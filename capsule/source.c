@@ -30,60 +30,81 @@ static int ask_device(PyObject *object, DLDevice *device) {
     return converted ? 0 : -1;
 }
 
+static Manager *unless_failed(int status, Manager *manager) {
+    if (status == 0)
+        return manager;
+    manager_release(manager);
+    return NULL;
+}
+
+static bool is_on_host(const Manager *manager) {
+    return device_is_host(DESCRIPTION(manager)->device);
+}
+
+/* A caller's stream may be meant for a device that host memory is about to be copied to, so it is
+ * looked at only for device memory. */
 Manager *source_read_protocol(PyObject *object, const Consumer *consumer) {
     DLDevice device;
-    if (ask_device(object, &device) < 0)
+    Stream stream;
+    if (ask_device(object, &device) < 0 ||
+        stream_resolve(device_is_host(device) ? &(Consumer){Py_None, NULL} : consumer, device,
+                       &stream) < 0)
         return NULL;
-    PyObject *stream = device_is_host(device) ? Py_NewRef(Py_None) : stream_for(consumer, device);
-    if (!stream)
-        return NULL;
-    Manager *manager = import_protocol(object, stream, Py_None);
-    if (manager && !device_is_host(DESCRIPTION(manager)->device) &&
-        stream_note_import(manager, object, stream) < 0) {
-        manager_release(manager);
-        manager = NULL;
+    Manager *manager = import_protocol(object, stream.argument, Py_None);
+    if (manager && !is_on_host(manager)) {
+        if (device_is_host(device)) /* it did not say where it is */
+            stream.lane.device = DESCRIPTION(manager)->device.device_id;
+        manager = unless_failed(stream_note_export(manager, object, &stream), manager);
     }
-    Py_DECREF(stream);
+    stream_clear(&stream);
     return manager;
 }
 
-static Manager *read_table(const DLPackExchangeAPI *table, PyObject *object,
-                           const Consumer *consumer) {
-    DLManagedTensorVersioned *managed = NULL;
-    if (table->managed_tensor_from_py_object_no_sync(object, &managed) != 0 || !managed) {
-        blame_producer(object);
-        return NULL;
-    }
-    Manager *manager = import_versioned(managed);
-    if (!manager || device_is_host(DESCRIPTION(manager)->device))
+/* A table orders no streams. We can do that on CUDA; elsewhere it takes `__dlpack__`. */
+static Manager *after_table(Manager *manager, const DLPackExchangeAPI *table, PyObject *object,
+                            const Consumer *consumer) {
+    if (!manager || is_on_host(manager))
         return manager;
-    manager_release(manager); /* the table orders no streams */
-    return source_read_protocol(object, consumer);
+    if (device_is_cuda(DESCRIPTION(manager)->device) && cuda_is_present())
+        return unless_failed(stream_order_after_table(manager, table, consumer), manager);
+    uint32_t signs = manager->traits & (TRAIT_CONJUGATED | TRAIT_NEGATED);
+    manager_release(manager);
+    if ((manager = source_read_protocol(object, consumer)))
+        manager->traits |= signs;
+    return manager;
 }
 
-static Manager *read_tensor(PyObject *object, const Consumer *consumer) {
-    Manager *manager = tensor_view(object, names.export);
-    if (manager && stream_hand_over(manager, consumer) < 0) {
-        manager_release(manager);
-        return NULL;
-    }
-    return manager;
+static Manager *read_table(const DLPackExchangeAPI *table, PyObject *object) {
+    DLManagedTensorVersioned *managed = NULL;
+    if (table->managed_tensor_from_py_object_no_sync(object, &managed) == 0 && managed)
+        return import_versioned(managed);
+    blame_producer(object);
+    return NULL;
+}
+
+static Manager *handed_over(Manager *manager, const Consumer *consumer) {
+    if (!manager || is_on_host(manager))
+        return manager;
+    return unless_failed(stream_hand_over(manager, consumer), manager);
 }
 
 static Manager *follow_route(const Source *source, PyObject *object, const Consumer *consumer) {
     switch (source->route) {
     case ROUTE_TENSOR:
-        return tensor_check(object) ? read_tensor(object, consumer) : NULL;
+        return tensor_check(object) ? handed_over(tensor_view(object, names.export), consumer)
+                                    : NULL;
     case ROUTE_NDARRAY:
         return is_ndarray(object) ? import_ndarray(object) : NULL;
     case ROUTE_PYTORCH:
-        return import_pytorch(object, source->table, source->helper);
+        return after_table(import_pytorch(object, source->table, source->helper), source->table,
+                           object, consumer);
     case ROUTE_TABLE:
-        return read_table(source->table, object, consumer);
+        return after_table(read_table(source->table, object), source->table, object, consumer);
     case ROUTE_BUFFER:
         return import_buffer(object);
     case ROUTE_CALL:
-        return import_result(object, PyObject_CallOneArg(source->helper, object));
+        return handed_over(import_result(object, PyObject_CallOneArg(source->helper, object)),
+                           consumer);
     case ROUTE_PROTOCOL:
         return source_read_protocol(object, consumer);
     default:

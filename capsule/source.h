@@ -9,7 +9,7 @@ typedef enum {
     ROUTE_TENSOR,   /* our own */
     ROUTE_NDARRAY,  /* NumPy's C API */
     ROUTE_PYTORCH,  /* the table and `helper`; see pytorch.h */
-    ROUTE_TABLE,    /* the C exchange table, for host memory; else as ROUTE_PROTOCOL */
+    ROUTE_TABLE,    /* the C exchange table */
     ROUTE_BUFFER,   /* the buffer protocol */
     ROUTE_CALL,     /* `helper(object)` gives a capsule */
     ROUTE_PROTOCOL, /* `__dlpack__` */

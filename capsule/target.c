@@ -1,6 +1,7 @@
 #include "target.h"
 
 #include "capsules.h"
+#include "cuda_order.h"
 #include "exchange.h"
 #include "ndarray.h"
 #include "tensor.h"
@@ -34,7 +35,14 @@ static PyObject *deliver_by_capsule(PyObject *shortcut, Manager *stolen) {
     return result;
 }
 
-PyObject *target_deliver(const Target *target, Manager *stolen) {
+PyObject *target_deliver(const Target *target, Manager *stolen, DLDevice place, int writable) {
+    /* The host reads managed memory in no stream's order. */
+    if (device_is_cuda(DESCRIPTION(stolen)->device) && device_is_host(place) &&
+        order_wait(stolen) < 0) {
+        manager_release(stolen);
+        return NULL;
+    }
+    rules_conform(stolen, &target->constraints, place, writable);
     DLDevice *device = &DESCRIPTION(stolen)->device;
     bool on_cpu = device->device_type == kDLCPU;
     if (target->way == WAY_NDARRAY)
@@ -44,7 +52,8 @@ PyObject *target_deliver(const Target *target, Manager *stolen) {
             device->device_id = 0;
         return deliver_by_table(target->table, stolen);
     }
-    if (target->way == WAY_CAPSULE && on_cpu && device->device_id == 0)
+    if (target->way == WAY_CAPSULE && !(on_cpu && device->device_id) &&
+        (uint32_t)device->device_type == target->constraints.devices.keys[0])
         return deliver_by_capsule(target->shortcut, stolen);
     PyObject *tensor = tensor_new(stolen);
     if (tensor && target->way != WAY_TENSOR)

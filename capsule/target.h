@@ -9,7 +9,7 @@ typedef enum {
     WAY_TENSOR,  /* a Tensor is the result */
     WAY_NDARRAY, /* NumPy's C API */
     WAY_TABLE,   /* the framework's C exchange table */
-    WAY_CAPSULE, /* `shortcut[0](legacy_capsule, *shortcut[1:])` on the CPU, else as WAY_CALL */
+    WAY_CAPSULE, /* `shortcut[0](legacy_capsule, *shortcut[1:])` on its first type of device */
 } Way;
 
 typedef struct {
@@ -20,12 +20,14 @@ typedef struct {
     PyObject *shortcut;
     PyObject *receive;
     PyObject *current_stream; /* `(device_type, device_id) -> stream`, or None */
+    atomic_bool has_started_cuda;
 } Target;
 
 extern PyTypeObject TargetType;
 
-/* The target's array for a manager that `rules_conform` has seen. Steals it, also on failure. */
-PyObject *target_deliver(const Target *target, Manager *stolen);
+/* The target's array on `device`, for a tensor that the rules allow it to share. Steals the
+ * manager, also on failure. */
+PyObject *target_deliver(const Target *target, Manager *stolen, DLDevice device, int writable);
 
 int target_init(PyObject *module);
 

@@ -21,6 +21,7 @@ from dlbridge._capsule import Tensor, from_dlpack, to
 from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
 from dlbridge.errors import BridgeError, CopyRequiredError, PrecisionWarning
 from dlbridge.frameworks import register_framework
+from dlbridge.streams import Stream
 from dlbridge.tensors import from_pointer, memory_stats
 
 if _TYPE_CHECKING:
@@ -35,6 +36,7 @@ __all__ = [
     "BridgeError",
     "CopyRequiredError",
     "PrecisionWarning",
+    "Stream",
     "Tensor",
     "asarray",
     "audit",

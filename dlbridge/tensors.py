@@ -75,7 +75,7 @@ class MemoryStats:
     live_exports: int
     """Capsules, and arrays of other frameworks, that hold memory through dlbridge."""
     owned_bytes: int
-    """Memory that dlbridge allocated and that is still in use."""
+    """Memory that dlbridge allocated, on any device, and that is still in use."""
 
 
 def memory_stats() -> MemoryStats:
@@ -86,6 +86,7 @@ def memory_stats() -> MemoryStats:
     >>> dl.memory_stats().owned_bytes - before.owned_bytes
     16
     """
+    _capsule.cuda_collect(False)
     return MemoryStats(*_capsule.counters())
 
 

@@ -1,25 +1,20 @@
-"""Making the one copy that a crossing may need."""
+"""Copies in host memory, by the copy engine."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.decisions import BIT, Decision
-from dlbridge.devices import CPU, is_host
-from dlbridge.errors import DeviceError, RangeError
+from dlbridge.devices import CPU
+from dlbridge.errors import RangeError
 from dlbridge.frameworks import Chunks
 from dlbridge.tensors import stride_bits, summary
 
-# A framework that copies by itself mends these on the way.
-_LAYOUT = BIT["negative_stride"] | BIT["layout"] | BIT["alignment"] | BIT["read_only"]
-_ANY_COPY = BIT["requested"] | BIT["target_copies"]
 
-
-def range_error(source: Tensor, dtype: dtypes.DType, narrowing: bool = False) -> RangeError:
+def range_error(
+    source: Tensor, dtype: dtypes.DType, narrowing: bool = False, subject: str = ""
+) -> RangeError:
     values = _capsule.as_ndarray(host_copy(source, source.dtype))
     if source.dtype.code not in (dtypes.INT, dtypes.UINT):
         with np.errstate(invalid="ignore"):
@@ -28,8 +23,8 @@ def range_error(source: Tensor, dtype: dtypes.DType, narrowing: bool = False) ->
     if narrowing:
         advice = "JAX has 64-bit integers only after jax.config.update('jax_enable_x64', True)"
     return RangeError(
-        f"cannot cast {summary(source.dtype, source.shape)} to {dtype}: its values run from "
-        f"{values.min()} to {values.max()}, and do not fit. {advice}."
+        f"cannot cast {subject or summary(source.dtype, source.shape)} to {dtype}: its values "
+        f"run from {values.min()} to {values.max()}, and do not fit. {advice}."
     )
 
 
@@ -55,43 +50,3 @@ def host_copy(
     result = _capsule.empty(source.shape, dtype._key, packed)
     fill(result, source, narrowing)
     return result
-
-
-def _to_host(source: Tensor) -> Tensor:
-    producer = _capsule.producer_of(source)
-    if producer is None:
-        raise DeviceError(f"cannot copy memory on {source.device}: no library here can read it.")
-    return _capsule.read_moved(producer, (CPU, 0))
-
-
-def make_copy(x: Any, reading: Tensor | Chunks, decision: Decision) -> Any:
-    """The target's array, on new memory."""
-    request, causes, dtype = decision.request, decision.causes, decision.dtype
-    framework, source = request.framework, decision.source
-    narrowing = request.dtype is None
-    if not is_host(decision.device):
-        raise DeviceError(f"cannot copy to {decision.device}.")
-    if not is_host(source.device):
-        reading = source = _to_host(source)
-        causes &= ~BIT["device"]
-
-    if framework.allocate is not None:
-        view, result = framework.allocate(decision.shape, dtype)
-        fill(view, reading, narrowing)
-        return result
-    target_copies = (
-        framework.copied_dtypes is None
-        or dtype in framework.copied_dtypes
-        or (framework.copies_scalars and not decision.shape)
-    )
-    if target_copies and framework.from_numpy is not None:
-        if causes & ~(_ANY_COPY | _LAYOUT) or source._traits & _capsule.TRAIT_PACKED:
-            source = host_copy(reading, dtype, narrowing=narrowing)
-        return framework.from_numpy(_capsule.as_ndarray(source), decision.device)
-    # A producer's copy will do, but for a read-only one where independent memory was asked for.
-    fresh = source._traits & _capsule.TRAIT_PRODUCER_COPIED and not (
-        request.copy and source.readonly
-    )
-    if causes & ~_ANY_COPY or not (target_copies or fresh):
-        source = host_copy(reading, dtype, decision.packed, narrowing)
-    return _capsule.deliver(source, framework.core, decision.device._pair, request.writable)

@@ -10,8 +10,8 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
 from dlbridge.bridge.containers import Columns, map_leaves
-from dlbridge.bridge.copying import make_copy
 from dlbridge.bridge.decisions import BIT, Decision, Request, decide
+from dlbridge.bridge.delivery import make_copy
 from dlbridge.bridge.reading import is_capsule, not_an_array, read
 from dlbridge.errors import PrecisionWarning
 from dlbridge.frameworks import Chunks, Framework

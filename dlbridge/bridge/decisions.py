@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.devices import Device, parse_device
+from dlbridge.devices import CPU, CUDA, CUDA_MANAGED, ROCM, Device, is_host, parse_device
 from dlbridge.dtypes import DType
 from dlbridge.errors import (
     ArgumentTypeError,
@@ -17,6 +17,7 @@ from dlbridge.errors import (
     UnsupportedError,
 )
 from dlbridge.frameworks import Chunks, Consumer, Framework, resolve_target
+from dlbridge.streams import current_device
 from dlbridge.tensors import summary
 
 BIT = {name: 1 << place for place, name in enumerate(_capsule.REASONS)}
@@ -152,7 +153,8 @@ def check_cast(source: DType, dtype: DType) -> None:
 def _cannot_hold(decision: Decision) -> Exception:
     framework, dtype = decision.request.framework, decision.dtype
     start = f"cannot give {decision.subject} to {framework.name}: {framework.title}"
-    if framework.devices is not None and decision.device._pair[0] not in framework.devices:
+    code = CPU if is_host(decision.device) else decision.device._pair[0]
+    if framework.devices is not None and code not in framework.devices:
         places = ", ".join(Device(code).type for code in framework.devices)
         return DeviceError(
             f"{start}, as installed here, has no arrays on {decision.device}. Ask for one of its "
@@ -165,12 +167,29 @@ def _cannot_hold(decision: Decision) -> Exception:
     )
 
 
+def _wanted_device(here: Device, request: Request) -> tuple[int, int] | None:
+    """The device asked for, with its index settled. None leaves the choice to the rule book."""
+    held = request.framework.devices
+    spec = request.device
+    if spec is None and is_host(here) and held is not None and held[0] == CUDA:
+        spec = "cuda"
+    if spec is None:
+        return None
+    code, index = parse_device(spec, here)._pair
+    if code == CUDA and held is not None and ROCM in held:  # as PyTorch calls AMD's devices
+        return ROCM, parse_device(spec, Device(CUDA, here.index)).index
+    if code == CUDA and here._pair[0] != CUDA:
+        managed = here._pair[0] == CUDA_MANAGED
+        index = parse_device(spec, Device(CUDA, here.index) if managed else current_device()).index
+    return code, index
+
+
 def decide(reading: Tensor | Chunks, request: Request, at_home: bool = False) -> Decision:
     """Asks the core's rule book. An array `at_home` in the target changes only if asked to."""
     chunked = isinstance(reading, Chunks)
     source = reading.parts[0] if isinstance(reading, Chunks) else reading
     framework = request.framework
-    device = None if request.device is None else parse_device(request.device, source.device)._pair
+    device = _wanted_device(source.device, request)
     causes, asked, holds, key, pair, packed = _capsule.check(
         source,
         framework.core,
@@ -181,6 +200,8 @@ def decide(reading: Tensor | Chunks, request: Request, at_home: bool = False) ->
         request.writable,
         chunked,
     )
+    if request.device is None:
+        asked &= ~BIT["device"]
     if chunked and request.contiguous:
         asked |= BIT["chunked"]
     if at_home and not asked:
@@ -192,5 +213,6 @@ def decide(reading: Tensor | Chunks, request: Request, at_home: bool = False) ->
     if causes:
         check_cast(source.dtype, dtype)
     if request.stream is not None:
-        _capsule.stream_for(pair, framework.core, request.stream)
+        place = source.device if is_host(decision.device) else decision.device
+        _capsule.stream_for(place._pair, framework.core, request.stream)
     return decision

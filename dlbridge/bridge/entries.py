@@ -9,9 +9,9 @@ import numpy as np
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.containers import Columns
-from dlbridge.bridge.copying import make_copy
 from dlbridge.bridge.crossing import Walk, carry_out
 from dlbridge.bridge.decisions import decide, make_request
+from dlbridge.bridge.delivery import make_copy
 from dlbridge.bridge.reading import not_an_array
 from dlbridge.devices import CUDA_MANAGED, HOST_CODES
 from dlbridge.errors import (

@@ -10,10 +10,11 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.devices import CPU, CUDA
+from dlbridge.devices import CPU, is_host
 from dlbridge.errors import MalformedError, UnsupportedError, type_name
 from dlbridge.frameworks import Consumer
 from dlbridge.frameworks.numpy import read_array
+from dlbridge.streams import Event, current_device
 from dlbridge.tensors import checked_address, extent, integers
 
 
@@ -80,4 +81,12 @@ def read_array_interface(x: object, interface: Any) -> Tensor:
 def read_cuda_interface(x: object, interface: Any, consumer: Consumer) -> Tensor:
     with _blaming(x, "__cuda_array_interface__"):
         _element(interface)
-        return _describe(interface, _address(interface), (CUDA, 0), x)
+        address, stream = _address(interface), interface.get("stream")
+        tensor = _describe(interface, address, _capsule.cuda_locate(address), x)
+        if stream is not None and not (type(stream) is int and 0 < stream < 2**64):
+            raise ValueError(f"its stream is {stream!r}, and must be None, 1, 2 or a handle.")
+    if not is_host(tensor.device):
+        _capsule.hand_over(tensor, consumer.target, consumer.stream, stream or 0)
+    elif stream is not None:  # pinned memory, which the host may read at once
+        Event(current_device().index, stream).synchronize()
+    return tensor

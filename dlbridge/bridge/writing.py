@@ -6,15 +6,17 @@ from typing import Any
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.bridge import auditing
+from dlbridge.bridge import auditing, transfers
 from dlbridge.bridge.copying import fill, host_copy
 from dlbridge.bridge.decisions import BIT, Request, check_cast, decide
 from dlbridge.bridge.overlap import overlaps
 from dlbridge.bridge.reading import not_an_array, read
 from dlbridge.devices import is_host
-from dlbridge.errors import ArgumentError, DeviceError, ReadOnlyError, UnsupportedError, type_name
+from dlbridge.errors import ArgumentError, ReadOnlyError, UnsupportedError, type_name
 from dlbridge.frameworks import Chunks, Consumer, Framework, framework_named, framework_of
 from dlbridge.tensors import summary
+
+_LAZY = _capsule.TRAIT_CONJUGATED | _capsule.TRAIT_NEGATED
 
 
 def _read_one(x: Any, consumer: Consumer) -> Tensor | Chunks:
@@ -58,6 +60,20 @@ def _may_fail(source: dtypes.DType, dtype: dtypes.DType) -> bool:
     return not (widens and (dtype.code == dtypes.INT or source.code == dtypes.UINT))
 
 
+def _fill_on_host(view: Tensor, values: Tensor | Chunks, first: Tensor, consumer: Consumer) -> None:
+    if not is_host(first.device):
+        blocks = transfers.is_block(view, view.dtype) and transfers.is_block(first, view.dtype)
+        if blocks and transfers.is_cuda(first.device):
+            transfers.download(view, first, consumer)
+            return
+        values = first = transfers.fetch(first, consumer)
+    # A lazy destination's signs are applied to the source, so it has to have the same dtype.
+    risky = view._traits & _LAZY or _may_fail(first.dtype, view.dtype)
+    if risky or isinstance(values, Chunks) or overlaps(view, values):
+        values = host_copy(values, view.dtype)
+    fill(view, values)
+
+
 def copy_into(destination: Any, source: Any) -> None:
     """Fill an existing array with the values of another, of the same shape and any framework.
 
@@ -70,7 +86,7 @@ def copy_into(destination: Any, source: Any) -> None:
     """
     ours = framework_named("dlbridge")
     framework = framework_of(type(destination))
-    consumer = Consumer(ours.core)
+    consumer = Consumer((framework or ours).core)
     values = _read_one(source, consumer)
     if framework is not None and framework.assign is not None:
         _check_shapes(tuple(destination.shape), values.shape)
@@ -80,27 +96,19 @@ def copy_into(destination: Any, source: Any) -> None:
         )
         return
 
-    opened = (
-        framework.open_for_writing(destination)
-        if framework and framework.open_for_writing
-        else destination
-    )
+    opened = destination
+    if framework is not None and framework.open_for_writing is not None:
+        opened = framework.open_for_writing(destination)
     view = _writable(destination, _read_one(opened, consumer), ours)
     _check_shapes(view.shape, values.shape)
     first = values.parts[0] if isinstance(values, Chunks) else values
     check_cast(first.dtype, view.dtype)
-    if not (is_host(view.device) and is_host(first.device)):
-        raise DeviceError(f"cannot copy from {first.device} to {view.device}.")
-    # A lazy destination's signs are applied to the source, so it has to have the same dtype.
-    lazy = view._traits & (_capsule.TRAIT_CONJUGATED | _capsule.TRAIT_NEGATED)
-    if (
-        isinstance(values, Chunks)
-        or lazy
-        or _may_fail(first.dtype, view.dtype)
-        or overlaps(view, values)
-    ):
-        values = host_copy(values, view.dtype)
-    fill(view, values)
-    if view.size:
-        name = framework.name if framework else type_name(destination)
-        auditing.record(("requested",), view.nbytes, summary(first.dtype, view.shape), name)
+    if not view.size:
+        return
+    if not is_host(view.device):
+        transfers.fill_on_device(view, source, values, consumer)
+    else:
+        _capsule.wait_for(view)  # a transfer may still be reading it
+        _fill_on_host(view, values, first, consumer)
+    name = framework.name if framework else type_name(destination)
+    auditing.record(("requested",), view.nbytes, summary(first.dtype, view.shape), name)

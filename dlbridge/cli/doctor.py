@@ -28,10 +28,20 @@ def _row(name: str) -> tuple[list[str], bool]:
     return [name, str(module.__version__), *framework.route_names], True
 
 
+def _cuda() -> str:
+    try:
+        version, names = _capsule.cuda_describe()
+    except dl.BridgeError as error:
+        return f"not available: {error}"
+    lines = [f"  cuda:{index}  {name}" for index, name in enumerate(names)]
+    return "\n".join([f"the driver supports {version // 1000}.{version % 1000 // 10}", *lines])
+
+
 def run(options: argparse.Namespace) -> int:
     print(f"dlbridge {dl.__version__}, DLPack {'.'.join(map(str, _capsule.DLPACK_VERSION))}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"copy kernels: {_capsule.use_kernels()}\n")
     results = [_row(name) for name in BUILT_IN if name != "dlbridge"]
     print(table([["framework", "version", "way in", "way out"], *(row for row, _ in results)]))
+    print(f"\nCUDA: {_cuda()}")
     return 0 if all(sound for _, sound in results) else 1

@@ -1,6 +1,6 @@
 """dlbridge's own Tensor, which carries whatever DLPack can describe."""
 
-from dlbridge import _capsule
+from dlbridge import _capsule, streams
 from dlbridge.frameworks.base import Framework
 
 FRAMEWORK = Framework(
@@ -13,6 +13,7 @@ FRAMEWORK = Framework(
     read_only="honoured",
     devices=None,
     packing=_capsule.PACKING_EITHER,
+    current_stream=streams.current_stream,
     way=_capsule.WAY_TENSOR,
     route=lambda kind: {"route": _capsule.ROUTE_TENSOR},
     route_names=("direct", "direct"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -36,6 +36,7 @@ def _devices_of(code: int) -> list[Any]:
         return []
 
 
+@cache
 def _place(code: int, index: int) -> Any:
     present = _devices_of(code)
     for position, device in enumerate(present):
@@ -78,9 +79,10 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
 
 def _from_dlpack(tensor: Tensor) -> Any:
     place = _place(*tensor.device._pair)
-    if _SHORTCUT is None or tensor.device.type != "cpu":
+    if _SHORTCUT is None:
         return jnp.from_dlpack(tensor, device=place)
-    return _SHORTCUT[0](tensor.__dlpack__(), place, None)
+    stream = None if tensor.device.type == "cpu" else _current_stream(*tensor.device._pair)
+    return _SHORTCUT[0](tensor.__dlpack__(stream=stream), place, stream)
 
 
 def _from_numpy(array: Any, device: Device) -> Any:

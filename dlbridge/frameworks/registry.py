@@ -201,6 +201,7 @@ def register_framework(
     copies: bool = False,
     to_dlpack: Callable[[Any], Any] | None = None,
     current_stream: Callable[[int, int], Any] | None = None,
+    convert: Callable[[Any, Any, Any], Any] | None = None,
 ) -> None:
     """Add a target. What it cannot take as it is gets copied, for a named reason.
 
@@ -213,7 +214,8 @@ def register_framework(
     dtypes, devices: those that it holds. Memory that it cannot reach goes to the first device.
     copies: whether `from_dlpack` itself copies.
     to_dlpack: for arrays with no `__dlpack__`: gives a capsule, or an object that has one.
-    current_stream: gives its current stream, as DLPack numbers it, for a device type and index.
+    current_stream: gives its current stream, or its number, for a DLPack device type and index.
+    convert: gives a row-major copy of one of its device arrays, for a dtype and a device.
 
     >>> class Boxed:
     ...     def __init__(self, tensor):
@@ -255,6 +257,7 @@ def register_framework(
         devices=tuple(parse_device(place)._pair[0] for place in places),
         copied_dtypes=None if copies else (),
         current_stream=current_stream,
+        convert=convert,
         read=None if to_dlpack is None else read,
         immutable=read_only == "always",
     )

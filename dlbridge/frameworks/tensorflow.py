@@ -89,13 +89,14 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
     if refusal := _refusal(x):
         raise UnsupportedError(f"cannot exchange {refusal}.")
     if x.dtype.name not in [dtype.name for dtype in _SMALL]:
-        return _capsule.read_capsule(_dlpack.to_dlpack(x), True)
+        return _capsule.read_capsule(_dlpack.to_dlpack(x), True)  # which waits for its device
     if hasattr(x, "_numpy") and x.ndim and "CPU" in x.backing_device:
         return read_array(x._numpy())  # the view that .numpy() copies
     return add_traits(read_array(np.asarray(x.numpy())), _capsule.TRAIT_PRODUCER_COPIED)
 
 
 def _from_dlpack(tensor: Tensor) -> Any:
+    _capsule.wait_for(tensor)  # TensorFlow names no stream that could wait instead of the host
     return _dlpack.from_dlpack(tensor.__dlpack__())
 
 

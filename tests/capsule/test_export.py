@@ -12,6 +12,8 @@ from tests.support.producers import (
     READ_ONLY,
     DLTensor,
     Producer,
+    SetError,
+    Table,
     Versioned,
     capsule_name,
     capsule_pointer,
@@ -103,22 +105,6 @@ def test_the_guard_runs_before_every_export():
         with pytest.raises(dl.BridgeError, match="not now"):
             export()
     assert t.data_ptr
-
-
-SetError = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p, c.c_char_p)
-
-
-class Table(c.Structure):
-    _fields_ = (
-        ("major", c.c_uint32),
-        ("minor", c.c_uint32),
-        ("older", c.c_void_p),
-        ("allocate", c.CFUNCTYPE(c.c_int, c.POINTER(DLTensor), c.c_void_p, c.c_void_p, SetError)),
-        ("export", c.PYFUNCTYPE(c.c_int, c.py_object, c.c_void_p)),
-        ("take", c.PYFUNCTYPE(c.c_int, c.c_void_p, c.POINTER(c.py_object))),
-        ("lend", c.PYFUNCTYPE(c.c_int, c.py_object, c.POINTER(DLTensor))),
-        ("stream", c.PYFUNCTYPE(c.c_int, c.c_int32, c.c_int32, c.c_void_p)),
-    )
 
 
 TABLE = Table.from_address(

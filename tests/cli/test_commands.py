@@ -11,6 +11,7 @@ def test_doctor_names_versions_and_routes(capsys):
     printed = capsys.readouterr().out
     (line,) = (line for line in printed.splitlines() if line.startswith("torch"))
     assert torch.__version__ in line and "C exchange table" in line
+    assert "CUDA: " in printed
 
 
 def test_demo_on_the_photograph(capsys):

@@ -38,6 +38,22 @@ class Versioned(c.Structure):
     )
 
 
+SetError = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p, c.c_char_p)
+
+
+class Table(c.Structure):
+    _fields_ = (
+        ("major", c.c_uint32),
+        ("minor", c.c_uint32),
+        ("older", c.c_void_p),
+        ("allocate", c.CFUNCTYPE(c.c_int, c.POINTER(DLTensor), c.c_void_p, c.c_void_p, SetError)),
+        ("export", c.PYFUNCTYPE(c.c_int, c.py_object, c.c_void_p)),
+        ("take", c.PYFUNCTYPE(c.c_int, c.c_void_p, c.POINTER(c.py_object))),
+        ("lend", c.PYFUNCTYPE(c.c_int, c.py_object, c.POINTER(DLTensor))),
+        ("stream", c.PYFUNCTYPE(c.c_int, c.c_int32, c.c_int32, c.c_void_p)),
+    )
+
+
 READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
 
 

@@ -1,0 +1,80 @@
+"""NVIDIA's own packages and header, and real CuPy."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dlbridge as dl
+from tests.support import ROOT
+from tests.support.cuda import on_stand_in
+
+
+@on_stand_in(held_at_exit=True)  # cuda-core keeps its context to the end
+def test_cuda_core_exchanges_memory_with_us(gpu):
+    from cuda.core import Buffer, Device, Stream
+    from cuda.core.utils import StridedMemoryView
+
+    Device(0).set_current()
+    theirs = Stream.from_handle(gpu.stream())
+    with dl.Stream():
+        ours = dl.asarray(np.arange(12, dtype="u1").reshape(3, 4), device="cuda")
+    view = StridedMemoryView.from_dlpack(ours, stream_ptr=int(theirs.handle))
+    assert (view.ptr, view.shape, view.dtype, view.device_id) == (ours.data_ptr, (3, 4), "u1", 0)
+
+    source = Buffer.from_handle(view.ptr, 12)
+    target = Buffer.from_handle(gpu.allocate(12), 12)
+    source.copy_to(target, stream=theirs)
+    back = dl.to(target, "dlbridge", stream=theirs)
+    assert back.data_ptr == int(target.handle)
+    assert dl.to(back, "numpy").tolist() == list(range(12))
+
+    side = dl.Stream()
+    assert int(Device(0).create_stream(side).handle) == side.handle
+
+
+@on_stand_in
+def test_cupy_imports_our_memory(gpu):
+    import cupy
+
+    t = dl.asarray(np.zeros((4, 6), "f4"), device="cuda:1")
+    for name, address in (("float32", t.data_ptr + 20), ("bfloat16", t.data_ptr + 10)):
+        view = dl.from_pointer(address, (3, 2), name, strides=(-2, 6), device="cuda:1", owner=t)
+        item = view.dtype.itemsize
+        for array in (cupy.from_dlpack(view.__dlpack__()), dl.to(view, "cupy", stream=1)):
+            assert isinstance(array, cupy.ndarray) and array.device.id == 1
+            described = array.data.ptr, array.shape, array.strides, array.dtype.name
+            assert described == (address, (3, 2), (-2 * item, 6 * item), name)
+
+
+CHECKS = r"""
+#include <cuda.h>
+#include "cuda_abi.h"
+#define CONSTANT(name, value) _Static_assert(name == value, #name);
+#define PROTOTYPE(name, ...) \
+    _Static_assert(__builtin_types_compatible_p(__typeof__(name), CUresult(__VA_ARGS__)), #name);
+CUDA_CONSTANTS(CONSTANT)
+CUDA_REQUIRED(PROTOTYPE)
+CUDA_OPTIONAL(PROTOTYPE)
+#define SAME(a, b) _Static_assert(__builtin_types_compatible_p(a, b), #a);
+SAME(CUresult, unsigned) SAME(CUdevice_attribute, unsigned) SAME(CUpointer_attribute, unsigned)
+SAME(CUstreamCaptureMode, unsigned) SAME(CUdevice, int) SAME(CUdeviceptr, unsigned long long)
+/* A name that is a macro stands for a newer symbol than the one that we load. */
+#define QUOTE(name) #name
+#define CURRENT(name, ...) || __builtin_strcmp(#name, QUOTE(name))
+int main(void) {
+    return CU_STREAM_LEGACY != (CUstream)1 CUDA_REQUIRED(CURRENT) CUDA_OPTIONAL(CURRENT);
+}
+"""
+
+
+@pytest.mark.hardware
+def test_our_prototypes_and_constants_are_those_of_cuda_h(tmp_path):
+    include = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
+    if not (include / "cuda.h").exists():
+        pytest.skip("the CUDA toolkit's cuda.h is not installed")
+    command = ["cc", "-xc", "-", f"-I{include}", f"-I{ROOT / 'capsule'}", "-o", tmp_path / "check"]
+    subprocess.run(command, input=CHECKS.encode(), check=True)
+    assert subprocess.run([tmp_path / "check"]).returncode == 0
