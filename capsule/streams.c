@@ -51,7 +51,8 @@ static int ask_table(const DLPackExchangeAPI *table, DLDevice device, CUstream *
 }
 
 static PyObject *current_stream(const Target *target, DLDevice device) {
-    if (!target || target->current_stream == Py_None || !rules_keep_device(&target->constraints, device))
+    if (!target || target->current_stream == Py_None ||
+        !rules_keep_device(&target->constraints, device))
         Py_RETURN_NONE;
     /* The first call goes through Python, where the framework starts its own use of CUDA. */
     if (target->table && device_is_cuda(device) && target->has_started_cuda) {

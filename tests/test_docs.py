@@ -34,7 +34,9 @@ def check_page(path):
     assert not runner.failures
 
 
-@pytest.mark.parametrize("path", with_examples(PAGES, "^```py"), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", with_examples(PAGES, "^```(python|pycon)$"), ids=lambda path: path.name
+)
 def test_page(path):
     # A process each: a page may register a framework, or change a framework's settings.
     code = f"from tests.test_docs import ROOT, check_page; check_page(ROOT / {str(path)!r})"

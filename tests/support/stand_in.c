@@ -274,7 +274,8 @@ static int allocate(char **address, size_t size, int kind) {
         return OUT_OF_MEMORY;
     Memory *m = malloc(sizeof *m);
     char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    *address = kind == DEVICE ? mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : bytes;
+    *address =
+        kind == DEVICE ? mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : bytes;
     *m = (Memory){*address, memset(bytes, POISON, size), size, kind, context->device, 1, memories};
     context->used += kind == PINNED ? 0 : size;
     return memories = m, stand_in.allocations++, OK;
@@ -286,7 +287,8 @@ int cuMemAlloc_v2(char **address, size_t size) {
 
 int cuMemAllocAsync(char **address, size_t size, Stream *stream) {
     (void)stream;
-    return getenv("STAND_IN_OLD") ? fault(NOT_SUPPORTED, "no pools") : allocate(address, size, DEVICE);
+    return getenv("STAND_IN_OLD") ? fault(NOT_SUPPORTED, "no pools")
+                                  : allocate(address, size, DEVICE);
 }
 
 int cuMemHostAlloc(char **address, size_t size, unsigned flags) {
@@ -341,7 +343,8 @@ int cuMemcpyAsync(char *to, char *from, size_t size, Stream *handle) {
 }
 
 static int copy_if(int sound, char *to, char *from, size_t size, Stream *stream) {
-    return sound ? cuMemcpyAsync(to, from, size, stream) : fault(INVALID_VALUE, "a copy's direction");
+    return sound ? cuMemcpyAsync(to, from, size, stream)
+                 : fault(INVALID_VALUE, "a copy's direction");
 }
 
 int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
@@ -356,7 +359,8 @@ int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, Stream *stream) {
 
 int cuMemcpyDtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     STARTED;
-    int sound = is_device(to) && is_device(from) && memory_at(to)->device == memory_at(from)->device;
+    int sound =
+        is_device(to) && is_device(from) && memory_at(to)->device == memory_at(from)->device;
     return copy_if(sound && (to + size <= from || from + size <= to), to, from, size, stream);
 }
 
@@ -379,7 +383,9 @@ int cuPointerGetAttribute(int *value, int attribute, char *address) {
     Memory *m = memory_at(address);
     if (!m || !m->live)
         return INVALID_VALUE;
-    *value = attribute == 2 ? (m->kind == PINNED ? 1 : 2) : attribute == 8 ? m->kind == MANAGED : m->device;
+    *value = attribute == 2   ? (m->kind == PINNED ? 1 : 2)
+             : attribute == 8 ? m->kind == MANAGED
+                              : m->device;
     return attribute == 2 || attribute == 8 || attribute == 9 ? OK : NOT_SUPPORTED;
 }
 
@@ -474,7 +480,8 @@ static int not_supported(void) {
 }
 
 /* NVIDIA's Python packages find every function through this. */
-int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags,
+                        int *found) {
     (void)version, (void)flags;
     char second[128];
     snprintf(second, sizeof second, "%s_v2", name);
@@ -489,6 +496,9 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
 /* The tests' last look at what is still held, after Python and the product have shut down. */
 __attribute__((destructor)) static void report(void) {
     if (started == getpid())
-        fprintf(stderr, "stand-in at exit: %ld allocations, %ld events, %ld streams, %ld contexts, %ld faults\n",
-                stand_in.allocations, stand_in.events, stand_in.streams, stand_in.contexts, stand_in.faults);
+        fprintf(stderr,
+                "stand-in at exit: %ld allocations, %ld events, %ld streams, %ld contexts, %ld "
+                "faults\n",
+                stand_in.allocations, stand_in.events, stand_in.streams, stand_in.contexts,
+                stand_in.faults);
 }

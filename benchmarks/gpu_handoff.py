@@ -1,0 +1,55 @@
+"""On a GPU: sharing 64×64 float32 against the target's own `from_dlpack`, on default streams, and
+64 MB transfers of pinned memory against PyTorch's, each waited for."""
+
+import importlib
+import itertools
+
+import numpy as np
+import torch
+from harness import Result, race, report
+
+import dlbridge as dl
+
+MODULES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy"}
+
+
+def on_the_gpu():
+    for name in MODULES:
+        try:
+            yield name, dl.to(np.ones((64, 64), np.float32), name, device="cuda") + 1
+        except dl.BridgeError as error:
+            print(f"{name} is left out: {error}")
+
+
+def duel(case, ours, peer, theirs, target):
+    times = race({"ours": ours, "theirs": theirs})
+    return Result(case, times["ours"], peer, times["theirs"], target)
+
+
+def measure():
+    for (source, x), (target, _) in itertools.permutations(on_the_gpu(), 2):
+        native = importlib.import_module(MODULES[target]).from_dlpack
+        yield duel(
+            f"{source} → {target}",
+            lambda x=x, target=target: dl.to(x, target),
+            "`from_dlpack`",
+            lambda x=x, native=native: native(x),
+            2,
+        )
+    pinned = torch.ones(1 << 24).pin_memory()
+    device = pinned.cuda()
+    for case, to, source in (
+        ("pinned → device", device, pinned),
+        ("device → pinned", pinned, device),
+    ):
+        yield duel(
+            case,
+            lambda to=to, source=source: dl.copy_into(to, source),
+            "`Tensor.copy_`",
+            lambda to=to, source=source: to.copy_(source),
+            0.95,
+        )
+
+
+if __name__ == "__main__":
+    report(measure)
