@@ -21,7 +21,7 @@ from dlbridge.tensors import add_traits
 
 _PLATFORMS = {CPU: "cpu", CUDA: "cuda", ROCM: "rocm"}
 _FLOAT8 = tuple(d for name, d in dtypes.BY_NAME.items() if "float8" in name and hasattr(jnp, name))
-# XLA packs these in a way of its own, which DLPack does not carry.
+# XLA packs these. It imports none of them through DLPack, and exports only the floats.
 _PACKED = tuple(
     dtype
     for dtype in dtypes.named("int4", "uint4", "int2", "uint2", "float4_e2m1fn")
@@ -72,7 +72,7 @@ def _refusal(x: Any) -> str | None:
 def _read(x: Any, consumer: Consumer) -> Tensor:
     if refusal := _refusal(x):
         raise UnsupportedError(f"cannot exchange {refusal}.")
-    if x.dtype in [dtype._numpy for dtype in _PACKED]:
+    if x.dtype in [dtype._numpy for dtype in _PACKED if "int" in dtype.name]:
         return add_traits(read_array(np.asarray(x)), _capsule.TRAIT_PRODUCER_COPIED)
     return consumer.read(x)
 
