@@ -13,6 +13,8 @@ import dlbridge as dl
 COMMANDS = {
     "demo": ("dlbridge.cli.demo", "send an image or an array through every installed framework"),
     "doctor": ("dlbridge.cli.doctor", "show versions, the route to each framework, and CUDA"),
+    "matrix": ("dlbridge.compat_matrix.command", "test each library against each other one"),
+    "check": ("dlbridge.compat_matrix.conformance.command", "check a library against DLPack"),
 }
 
 

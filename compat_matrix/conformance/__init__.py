@@ -1,0 +1,1 @@
+"""One library, held against the DLPack standard."""

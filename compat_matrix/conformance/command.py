@@ -1,0 +1,30 @@
+"""`dlbridge check`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from ..command import seconds
+from ..errors import InputError
+from .checking import check_consumer, check_producer
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("factory", nargs="?", metavar="MODULE:FACTORY", help="makes your array of a NumPy array")
+    add("--consumer", metavar="MODULE:FUNCTION", help="your from_dlpack")
+    add("--timeout", type=seconds, default=30, metavar="SECONDS", help="for one rule (30)")
+
+
+def run(options: argparse.Namespace) -> int:
+    asked = {check_producer: options.factory, check_consumer: options.consumer}
+    if options.factory is options.consumer is None:
+        raise InputError("name a MODULE:FACTORY such as numpy:asarray, a --consumer, or both.")
+    sys.path.insert(0, os.getcwd())  # as `python -m` does, so that a file here can be named
+    results = [
+        check(name, timeout=options.timeout) for check, name in asked.items() if name is not None
+    ]
+    print("\n\n".join(map(str, results)))
+    return int(not all(result.passed for result in results))

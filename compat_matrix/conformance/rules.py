@@ -1,0 +1,87 @@
+"""What a rule is, and the arrays that rules are tried on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..cases import ALIGNED, CASES, STANDARD
+
+METHOD = "array API standard, array.__dlpack__"
+SPEC = "Python Specification for DLPack"
+HEADER = "dlpack.h"
+DTYPES = tuple(STANDARD)
+LAYOUTS = tuple(name for name, case in CASES.items() if case.group == "layout" and not case.memory)
+
+Subject = Callable[[Any], Any]
+"""A factory, or an importer."""
+_Check = Callable[[Subject], None]
+
+
+class Broken(Exception):
+    """The rule is not kept."""
+
+
+class Declined(Exception):
+    """The rule does not apply, or is about something optional that was cleanly refused."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    level: str
+    """Either must or should."""
+    source: str
+    text: str
+    check: _Check
+
+
+class Rules(dict[str, Rule]):
+    def add(self, level: str, source: str, text: str) -> Callable[[_Check], _Check]:
+        """Makes a rule of a function, under its name."""
+
+        def register(check: _Check) -> _Check:
+            name = check.__name__.strip("_").replace("_", "-")
+            self[name] = Rule(name, level, source, text, check)
+            return check
+
+        return register
+
+
+def require(holds: object, finding: str) -> None:
+    if not holds:
+        raise Broken(finding)
+
+
+def sample(name: str = "row-major") -> Any:
+    """A new NumPy array for one of the matrix's cases."""
+    case, names = CASES[name], {"np": np}
+    exec(f"{ALIGNED}\n{case.source}", names)
+    return eval(case.view.format(x="a", xp="np"), {"np": np, "a": names.pop("a")})
+
+
+def each(names: tuple[str, ...], attempt: Callable[[Any], Any]) -> Iterator[tuple[str, Any, Any]]:
+    """The name, the values sent and the result, for each case that is not refused."""
+    refusals = []
+    for name in names:
+        array = sample(name)
+        sent = array.copy()
+        try:
+            result = attempt(array)
+        except Exception as error:
+            refusals.append(f"{type(error).__name__}: {error}")
+        else:
+            yield name, sent, result
+    if len(refusals) == len(names):
+        raise Declined(f"refused: {refusals[0]}")
+
+
+def require_values(name: str, sent: Any, arrived: Any) -> None:
+    require(arrived.shape == sent.shape, f"{name}: the shape {sent.shape} became {arrived.shape}")
+    require(
+        np.array_equal(arrived, sent),
+        f"{name}: {sent.ravel()[:8].tolist()} became {arrived.ravel()[:8].tolist()}",
+    )

@@ -1,0 +1,136 @@
+import doctest
+
+import numpy as np
+import pytest
+from dlbridge.compat_matrix import check_consumer, check_producer
+from dlbridge.compat_matrix.conformance import checking
+from dlbridge.compat_matrix.isolation import Died, Worker
+
+import dlbridge as dl
+from dlbridge.cli import main
+from tests.support import ROOT
+
+from . import faulty_consumers, faulty_producers
+
+FAULTY = "tests.compat_matrix.faulty_{}s:{}".format
+FATAL = [("producer", "deleter-without-gil"), ("consumer", "null-deleter")]
+RULES = [(role, name) for role, rules in checking.RULES.items() for name in rules]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker([checking.__name__], 60) as worker:
+        yield worker
+
+
+def statuses(findings):
+    return {finding.rule: finding.status for finding in findings.findings}
+
+
+@pytest.mark.parametrize(("role", "name"), [rule for rule in RULES if rule not in FATAL])
+def test_a_fault_is_caught_by_its_rule(worker, role, name):
+    rule = checking.RULES[role][name]
+    finding = worker.call(checking.apply_rule, role, name, FAULTY(role, name.replace("-", "_")))
+    assert finding.status == {"must": "failed", "should": "warning"}[rule.level]
+    assert rule.text in str(finding) and rule.source in str(finding)
+    assert not finding.message.startswith(("AttributeError", "NameError"))  # no slip of the test's
+
+
+@pytest.mark.parametrize(("role", "name"), FATAL)
+def test_a_fatal_fault_is_caught_by_its_rule(worker, role, name):
+    with pytest.raises(Died, match="SIG"):
+        worker.call(checking.apply_rule, role, name, FAULTY(role, name.replace("-", "_")))
+
+
+@pytest.mark.parametrize(
+    ("role", "rule", "fault", "message"),
+    [
+        ("producer", "deleter", "leak_outside_python", "MiB in use"),
+        ("consumer", "deleter", "twice", "ran 2 times"),
+    ],
+)
+def test_other_ways_to_break_a_rule(worker, role, rule, fault, message):
+    assert message in worker.call(checking.apply_rule, role, rule, FAULTY(role, fault)).message
+
+
+def test_without_their_faults_they_pass():
+    assert set(statuses(check_producer(faulty_producers.Sound)).values()) == {"passed", "declined"}
+    assert set(statuses(check_consumer(faulty_consumers.sound)).values()) == {"passed"}
+
+
+def test_dlbridge_keeps_every_rule():
+    assert set(statuses(check_producer(dl.asarray)).values()) == {"passed"}
+    assert set(statuses(check_consumer(dl.from_dlpack)).values()) == {"passed"}
+
+
+def test_numpy_passes():
+    assert check_producer(np.asarray).passed and check_consumer(np.from_dlpack).passed
+
+
+def test_a_crash_is_one_finding(capsys):
+    assert main(["check", "--consumer", FAULTY("consumer", "aborting")]) == 1
+    out = capsys.readouterr().out
+    assert "failed    strides: crashed: SIGABRT" in out and "failed: 1" in out
+
+
+def test_a_clean_refusal_is_no_fault():
+    class Plain(faulty_producers.Sound):
+        def ask(self, keywords):
+            if keywords.get("copy") or not self.array.flags.c_contiguous:
+                raise BufferError("only as it lies")
+            return keywords
+
+    found = statuses(check_producer(Plain))
+    assert found["copy-true"] == "declined" and set(found.values()) == {"passed", "declined"}
+
+
+def test_a_missed_should_warns_and_a_broken_must_fails():
+    with pytest.warns(UserWarning, match="stream=1 was accepted"):
+        check_producer(faulty_producers.stream).assert_passed()
+    with pytest.raises(AssertionError, match="(?s)copy-true.*always copies"):
+        check_producer(faulty_producers.copy_true).assert_passed()
+
+
+def test_a_factory_in_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("print('noise')\ndef make(a):\n    return a\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend("unused")  # so that the path is restored
+    assert main(["check", "mine:make"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a MODULE:FACTORY"),
+        (["nowhere:make"], "No module named 'nowhere'"),
+    ],
+)
+def test_a_bad_name_gets_one_line(capsys, arguments, message):
+    assert main(["check", *arguments]) == 2
+    out, err = capsys.readouterr()
+    assert not out and err.count("\n") == 1 and message in err
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("numpy:nothing", "no attribute 'nothing'"),
+        ("numpy", "it is a module"),
+        ("a b:c", "MODULE:NAME"),
+        ("math:sqrt", "it raised TypeError"),
+    ],
+)
+def test_what_is_wrong_with_a_name(name, message):
+    assert message in checking._unusable("producer", name)
+
+
+def test_docstrings():
+    result = doctest.testmod(checking, extraglobs={"dl": dl, "np": np})
+    assert result.attempted and not result.failed
+
+
+def test_the_manual_lists_every_rule():
+    rows = (ROOT / "docs/conformance.md").read_text().replace("`", "").splitlines()
+    for role, name in RULES:
+        rule = checking.RULES[role][name]
+        assert f"| {name} | {rule.level} | {rule.text} |" in rows

@@ -1,0 +1,126 @@
+"""The whole matrix, once, over every installed library."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from dlbridge.compat_matrix.cases import CASES, STANDARD
+from dlbridge.compat_matrix.libraries import LIBRARIES
+from dlbridge.compat_matrix.report import Key, load
+from dlbridge.compat_matrix.running import script_for
+
+from dlbridge.dtypes import BY_NAME
+from tests.support import run_python
+
+ON_CPU = [name for name, library in LIBRARIES.items() if "cpu" in library.makes]
+STRIDED = {"stepped", "reversed", "broadcast"}
+PROTECTED = {"read-only", "broadcast"}  # NumPy makes both read-only
+MAY_COPY = {
+    "numpy": set(),
+    "dlbridge": set(),
+    "torch": PROTECTED | {"reversed", "misaligned"},
+    "jax": STRIDED | {"offset", "misaligned"},
+    "tensorflow": STRIDED | {"offset", "misaligned", "transposed", "channels-last"},
+    # PyArrow could state a permutation of the axes, but misreads most of them.
+    "pyarrow": STRIDED | {"misaligned", "transposed", "channels-last", "0-d"},
+    "tvm-ffi": PROTECTED | {"misaligned"},
+    "array-api-strict": {"misaligned"},
+}
+"""The layouts and states of a NumPy array that each consumer cannot take as they are."""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("matrix")
+    command = [sys.executable, "-m", "dlbridge", "matrix", "--json", folder / "matrix.json"]
+    command += ["--timeout", "120"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    return done, load(folder / "matrix.json")
+
+
+@pytest.fixture(scope="module")
+def cells(run):
+    return {key[1:4]: cell for key, cell in run[1].cells.items() if key.device == "cpu"}
+
+
+def test_dlbridge_has_no_fault(run):
+    done, report = run
+    assert report.faults == [] and done.returncode == 0
+    assert None not in report.libraries.values()
+
+
+def test_every_library_on_the_cpu_was_run(cells):
+    ran = Counter(key[:2] for key, cell in cells.items() if cell.dlbridge.verdict != "not run")
+    for producer in ON_CPU:
+        for consumer in filter(lambda name: LIBRARIES[name].takes, ON_CPU):
+            assert ran[producer, consumer] >= 25, (producer, consumer)
+    assert {case for _, _, case in cells} >= set(CASES)
+    assert set(BY_NAME) - set(CASES) == {"float4_e2m1fn_x2"}  # pairs, which have no one value
+
+
+def test_standard_dtypes_are_shared(cells):
+    for name in STANDARD:
+        for consumer in ("numpy", "torch", "tensorflow", "dlbridge", "tvm-ffi"):
+            assert cells["numpy", consumer, name].dlbridge.verdict == "shared"
+
+
+@pytest.mark.parametrize("consumer", MAY_COPY)
+def test_only_what_a_consumer_cannot_take_is_copied(cells, consumer):
+    """Also where the native call fails, and so sets no standard."""
+    verdicts = {
+        case: cell.dlbridge.verdict
+        for (producer, other, case), cell in cells.items()
+        if (producer, other) == ("numpy", consumer) and case != "big-endian"
+        if CASES[case].group in ("layout", "state")
+    }
+    assert {case for case in verdicts if verdicts[case] != "shared"} == MAY_COPY[consumer]
+    assert "refused" not in verdicts.values()
+
+
+@pytest.mark.parametrize(
+    ("key", "native", "reasons"),
+    [
+        (("numpy", "torch", "reversed"), "crashed", ("negative_stride",)),
+        (("torch", "numpy", "lazy-negative"), "wrong", ("lazy_view",)),
+        (("numpy", "tensorflow", "offset"), "crashed", ("alignment",)),
+        (("numpy", "jax", "offset"), "copied", ("alignment",)),
+        (("numpy", "jax", "large-float64"), "wrong", ("dtype",)),
+    ],
+)
+def test_known_traps_are_seen(cells, key, native, reasons):
+    cell = cells[key]
+    assert cell.native.verdict in (native, "refused")  # a later release may refuse them cleanly
+    assert (cell.dlbridge.verdict, cell.dlbridge.reasons) == ("copied", reasons)
+
+
+def test_an_absent_device_is_not_run(run):
+    verdicts = {cell.dlbridge.verdict for key, cell in run[1].cells.items() if key.device == "cuda"}
+    assert verdicts == {"not run"} or shutil.which("nvidia-smi")
+    assert verdicts
+
+
+@pytest.mark.parametrize("way", ["native", "dlbridge"])
+def test_a_script_stands_alone(way):
+    script = script_for(Key("arrays", "pyarrow", "array-api-strict", "lifetime", "cpu"), way)
+    environment = {**os.environ, "PYTHONWARNINGS": "ignore"}
+    out = subprocess.check_output([sys.executable, "-c", str(script)], text=True, env=environment)
+    shared, arrived, expected = out.splitlines()
+    assert shared == "shared: True"
+    assert json.loads(arrived[arrived.index("[") :]) == list(range(1, 4097))
+    assert expected.endswith("4096.0]")
+
+
+def test_it_works_with_numpy_alone():
+    modules = {library.module.partition(".")[0] for library in LIBRARIES.values()}
+    out = run_python(f"""
+        import sys
+        sys.modules.update(dict.fromkeys({modules - {"numpy", "dlbridge"}}))
+        from dlbridge.cli import main
+        assert main(["matrix", "--case", "float32", "--device", "cpu", "--verbose"]) == 0
+        """)
+    assert "numpy → dlbridge, float32, native: shared" in out
+    assert "numpy → torch, float32, native: not run. torch is not installed" in out
