@@ -102,8 +102,14 @@ def _warn_of_narrowing(decision: Decision) -> None:
         )
 
 
-def carry_out(x: Any, reading: Tensor | Chunks, decision: Decision, path: str) -> Any:
-    """The step of `to`."""
+def carry_out(
+    x: Any,
+    reading: Tensor | Chunks,
+    decision: Decision,
+    path: str,
+    copier: Callable[[Any, Tensor | Chunks, Decision], Any] = make_copy,
+) -> Any:
+    """The step of `to`. A caller that has made the copy ahead of time passes its own `copier`."""
     request, source = decision.request, decision.source
     framework = request.framework
     at_home = is_at_home(x, framework)
@@ -120,7 +126,7 @@ def carry_out(x: Any, reading: Tensor | Chunks, decision: Decision, path: str) -
     if at_home and framework.convert and _is_in_graph(x, framework):
         result = framework.convert(x, decision.dtype, decision.device)  # stays in its graph
     else:
-        result = make_copy(x, reading, decision)
+        result = copier(x, reading, decision)
     if auditing.is_open():
         subject = f"{path} {decision.subject}".lstrip()
         auditing.record(decision.reasons, decision.nbytes, subject, framework.name)

@@ -49,7 +49,7 @@ def _row_length(array: Any) -> tuple[int, int]:
     return int(offsets[0]), int(lengths[0])
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     types = pa.types
     return bool(types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind))
 
@@ -63,7 +63,7 @@ def _innermost(array: Any) -> tuple[Any, list[int], list[int]]:
         if isinstance(kind, pa.FixedShapeTensorType):
             extents, permutation = kind.shape, kind.permutation or range(len(kind.shape))
             array = array.storage
-        elif _is_list(kind):
+        elif is_list(kind):
             extents, permutation = None, [0]
         elif isinstance(kind, getattr(pa, "Bool8Type", ())) or kind.id in _BY_ID:
             return array, shape, order
