@@ -16,6 +16,7 @@ if not any(
 
     __path__ = _pkgutil.extend_path(__path__, __name__)
 
+from dlbridge import _capsule
 from dlbridge import pickling as pickling
 from dlbridge._capsule import Tensor, from_dlpack, to
 from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
@@ -25,29 +26,84 @@ from dlbridge.streams import Stream
 from dlbridge.tensors import from_pointer, memory_stats
 
 if _TYPE_CHECKING:
-    pass
+    from dlbridge import ops
+    from dlbridge.autodiff import (
+        ForwardAccumulator,
+        GradientTape,
+        check_gradients,
+        custom_gradient,
+        grad,
+        jvp,
+        value_and_grad,
+        vjp,
+    )
+    from dlbridge.eager.context import Context
+    from dlbridge.ops import stop_gradient
+    from dlbridge.ops._extending import register_gradient, register_op
+    from dlbridge.ops._variables import Variable
+    from dlbridge.tracing import trace
+    from dlbridge.virtual import LoggingHandler, ParallelDevice, register_device
 
-_LAZY: dict[str, str] = {}
+_LAZY: dict[str, str] = {
+    "Context": "dlbridge.eager.context",
+    "trace": "dlbridge.tracing",
+    "LoggingHandler": "dlbridge.virtual",
+    "ParallelDevice": "dlbridge.virtual",
+    "register_device": "dlbridge.virtual",
+    "ForwardAccumulator": "dlbridge.autodiff",
+    "GradientTape": "dlbridge.autodiff",
+    "Variable": "dlbridge.ops._variables",
+    "check_gradients": "dlbridge.autodiff",
+    "custom_gradient": "dlbridge.autodiff",
+    "grad": "dlbridge.autodiff",
+    "jvp": "dlbridge.autodiff",
+    "ops": "dlbridge.ops",
+    "register_gradient": "dlbridge.ops._extending",
+    "register_op": "dlbridge.ops._extending",
+    "stop_gradient": "dlbridge.ops",
+    "value_and_grad": "dlbridge.autodiff",
+    "vjp": "dlbridge.autodiff",
+}
 """The public names of the later floors, and their modules, which are imported at first use."""
+
+_capsule.install(operators=lambda: _importlib.import_module("dlbridge.ops"))
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BridgeError",
+    "Context",
     "CopyRequiredError",
+    "ForwardAccumulator",
+    "GradientTape",
+    "LoggingHandler",
+    "ParallelDevice",
     "PrecisionWarning",
     "Stream",
     "Tensor",
+    "Variable",
     "asarray",
     "audit",
+    "check_gradients",
     "copy_into",
+    "custom_gradient",
     "explain",
     "from_dlpack",
     "from_pointer",
+    "grad",
+    "jvp",
     "memory_stats",
+    "ops",
+    "register_device",
     "register_framework",
+    "register_gradient",
+    "register_op",
     "shares_memory",
+    "stop_gradient",
     "to",
+    "trace",
+    "value_and_grad",
+    "vjp",
 ]
 
 

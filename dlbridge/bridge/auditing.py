@@ -78,7 +78,7 @@ def permit(decision: Decision) -> None:
     """Raises if this copy is forbidden."""
     if decision.request.copy is False:
         raise decision.refusal("Leave out copy=False to allow")
-    if not decision.asked and any(log.strict for log in _logs.get()):
+    if not decision.asked and is_strict():
         raise decision.refusal("A strict audit is open: pass copy=True to ask for")
 
 
@@ -88,6 +88,20 @@ def record(reasons: tuple[str, ...], nbytes: int, array: str, target: str) -> No
         entry = Copy(reasons, nbytes, *caller()[:2], array, target)
         for log in logs:
             log.copies.append(entry)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For a caller that records the copies of this block by itself."""
+    token = _logs.set(())
+    try:
+        yield
+    finally:
+        _logs.reset(token)
+
+
+def is_strict() -> bool:
+    return any(log.strict for log in _logs.get())
 
 
 def is_open() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from dlbridge import _capsule, dtypes
@@ -17,6 +18,9 @@ from dlbridge.frameworks import Chunks, Consumer, Framework, framework_named, fr
 from dlbridge.tensors import summary
 
 _LAZY = _capsule.TRAIT_CONJUGATED | _capsule.TRAIT_NEGATED
+
+listeners: list[Callable[[Tensor], None]] = []
+"""Each is told of the memory that is about to be filled. Tapes and executors need to know."""
 
 
 def _read_one(x: Any, consumer: Consumer) -> Tensor | Chunks:
@@ -105,6 +109,8 @@ def copy_into(destination: Any, source: Any) -> None:
     check_cast(first.dtype, view.dtype)
     if not view.size:
         return
+    for listener in listeners:
+        listener(view)
     if not is_host(view.device):
         transfers.fill_on_device(view, source, values, consumer)
     else:

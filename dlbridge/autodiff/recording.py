@@ -1,0 +1,150 @@
+"""What tapes and accumulators have in common."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlbridge import ops
+from dlbridge._capsule import Tensor
+from dlbridge.eager import scope
+from dlbridge.eager.dispatch import Op, as_tensor
+from dlbridge.eager.errors import CutGradientError, GradientError, describe
+from dlbridge.eager.placement import move
+from dlbridge.eager.specs import INEXACT, Spec, is_complex
+from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.ops._elementwise import cast
+from dlbridge.ops._manipulation import copied, sum_to
+from dlbridge.ops._variables import Variable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Recorder(scope.Interceptor):
+    """Follows tensors through the ops of a `with` block."""
+
+    _open = False
+    """A task that starts within the block inherits the scope, and may outlive the block."""
+
+    def __enter__(self) -> Self:
+        if self._open:
+            raise GradientError(f"this {type(self).__name__} is recording already. Make another.")
+        self._open = True
+        scope.join(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open = False
+        scope.leave(self)
+
+    def check_export(self, x: Tensor) -> None:
+        if self.follows(x):
+            raise CutGradientError(
+                f"cannot hand out {describe(x)}: a {type(self).__name__} is recording it, and its "
+                "gradient would be cut. Use dl.wrap to carry gradients into another framework, "
+                "xp.astype or .to_device to convert it, or pass dl.stop_gradient(x)."
+            )
+
+    def _check_write(self, operands: tuple[Any, ...]) -> None:
+        target, value = operands[:2]
+        if not isinstance(target, Variable) and (self.follows(target) or self.follows(value)):
+            raise GradientError(
+                f"cannot write {describe(value)} into {describe(target)}: a {type(self).__name__} "
+                "is recording one of them, and the gradient would be wrong. Build a new tensor "
+                "with xp.where, xp.concat or xp.stack."
+            )
+
+
+def mark(x: Tensor) -> None:
+    """Makes exports of `x` ask the recorders. Any other guard does that too, or refuses."""
+    if x._guard is None:
+        x._guard = scope.guard
+
+
+def varies(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype.code in INEXACT
+
+
+def differentiable(x: Any, role: str) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise ArgumentTypeError(
+            f"{role} must be a Tensor, not a {type_name(x)}. Make one with dl.asarray(), which "
+            "shares the memory, and compute with that."
+        )
+    if x.dtype.code not in INEXACT:
+        raise ArgumentTypeError(
+            f"{role} must be real or complex floating, and {describe(x)} is not. Cast it with "
+            "xp.astype()."
+        )
+    return x
+
+
+def no_derivative(op: Op, what: str = "derivative") -> GradientError:
+    return GradientError(
+        f"{op.name} has no {what}, and the result depends on it. Give it one with "
+        "dl.register_gradient, or cut the path with dl.stop_gradient."
+    )
+
+
+def _in_dtype(value: Tensor, like: Spec | Tensor) -> Tensor:
+    return cast(
+        ops.real(value) if is_complex(value) and not is_complex(like) else value, like.dtype
+    )
+
+
+def given(value: Any, like: Tensor, role: str) -> Tensor:
+    """A user's tangent or cotangent, in the dtype of the tensor that it belongs to."""
+    tensor = as_tensor(value, like.device)
+    if tensor.shape != like.shape or (is_complex(tensor) and not is_complex(like)):
+        raise ArgumentError(f"{role} is {describe(tensor)}, and must be like {describe(like)}.")
+    return move(cast(tensor, like.dtype), like.device)
+
+
+def checked(value: Any, like: Spec | Tensor, op: Op, rule: str) -> Tensor:
+    """What a user's rule gave, if broadcasting explains its shape."""
+    tensor = as_tensor(value, like.device)
+    if tensor.shape == like.shape:
+        return tensor
+    small, large = (like.shape, tensor.shape) if rule == "vjp" else (tensor.shape, like.shape)
+    try:
+        fits = np.broadcast_shapes(small, large) == large
+    except ValueError:
+        fits = False
+    if not fits:
+        raise GradientError(
+            f"the {rule} rule of {op.name} gave {describe(tensor)} for a tensor of shape "
+            f"{like.shape}."
+        )
+    return move(tensor, like.device)
+
+
+def as_gradient(g: Tensor, like: Spec | Tensor) -> Tensor:
+    """Undoes the broadcasting and the promotion of an operand."""
+    if g.shape != like.shape:
+        g = sum_to(g, shape=like.shape)
+    return g if g.dtype is like.dtype else _in_dtype(g, like)
+
+
+def as_tangent(t: Tensor, like: Tensor) -> Tensor:
+    """Broadcasts and promotes as the result was."""
+    t = t if t.dtype is like.dtype else _in_dtype(t, like)
+    return t if t.shape == like.shape else ops.broadcast_to(t, like.shape)
+
+
+def independent(results: list[Any], others: list[Any]) -> list[Any]:
+    """Derivatives that can each be written to, without a change to the rest or to `others`."""
+    taken = {x.data_ptr for x in others if isinstance(x, Tensor) and _is_at_hand(x)}
+    own = []
+    for x in results:
+        if x is not None and (not _is_at_hand(x) or x.readonly or x.data_ptr in taken):
+            x = copied(x)
+        elif x is not None:
+            taken.add(x.data_ptr)
+        own.append(x)
+    return own
+
+
+def _is_at_hand(x: Tensor) -> bool:
+    return x._guard is None or x._guard is scope.guard

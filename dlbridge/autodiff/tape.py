@@ -1,0 +1,221 @@
+"""Reverse mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dlbridge import ops
+from dlbridge._capsule import Tensor, serial_of
+from dlbridge.autodiff import recording
+from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
+from dlbridge.autodiff.saved import WriteLog, clock
+from dlbridge.devices import Device
+from dlbridge.eager import scope, trees
+from dlbridge.eager.dispatch import Op, proceed
+from dlbridge.eager.errors import GradientError, describe
+from dlbridge.eager.specs import INEXACT, Spec, spec_of
+from dlbridge.errors import ArgumentError
+from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, zeros
+from dlbridge.ops._variables import Variable
+
+TENSORS = VectorSpace(zeros=zeros, ones=lambda spec: zeros(spec, 1), add=ops.add)
+
+
+class _Step:
+    """One op on a tape. Of a tensor that the derivative does not read, it keeps only the Spec."""
+
+    __slots__ = ("inputs", "log", "op", "operands", "outputs", "params", "result", "spaces", "time")
+
+    op: Op
+    params: dict[str, Any]
+    operands: list[Any]
+    result: Any
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    spaces: tuple[Any, ...]
+    log: WriteLog
+    time: int
+
+    def pull_back(self, cotangents: list[Any], wanted: tuple[bool, ...]) -> Sequence[Any]:
+        op, derivative, several = self.op, self.op.derivative, type(self.result) is tuple
+        if derivative is UNDEFINED or not derivative.has_vjp:
+            raise recording.no_derivative(op, "derivative" if derivative is UNDEFINED else "vjp")
+        if self.log.last > self.time:
+            self._check_saved(*self.operands, *(self.result if several else [self.result]))
+        g = tuple(cotangents) if several else cotangents[0]
+        parts = derivative.vjp(g, self.result, self.operands, self.params, wanted)
+        if not derivative.trusted:
+            parts = self._checked(parts, wanted)
+        gradients: list[Any] = [None] * len(wanted)
+        for i, part in enumerate(parts):
+            if part is not None and wanted[i]:
+                gradients[i] = recording.as_gradient(part, self.operands[i])
+        return gradients
+
+    def _check_saved(self, *saved: Any) -> None:
+        for x in saved:
+            if self.log.changed(x, self.time):
+                raise GradientError(
+                    f"the gradient of {self.op.name} needs {describe(x)} as it was, and it has "
+                    "been written to since. Write after taking the gradient, or to a copy."
+                )
+
+    def _checked(self, parts: Sequence[Any], wanted: tuple[bool, ...]) -> list[Any]:
+        if len(parts) != len(wanted):
+            raise GradientError(
+                f"the vjp rule of {self.op.name} gave {len(parts)} gradients for {len(wanted)} "
+                "operands. Give a tuple with one for each, and None for one that has none."
+            )
+        return [
+            recording.checked(part, x, self.op, "vjp") if want and part is not None else None
+            for part, x, want in zip(parts, self.operands, wanted, strict=True)
+        ]
+
+
+class GradientTape(recording.Recorder):
+    """Records the ops of a `with` block on watched tensors, to differentiate them in reverse.
+
+    persistent: allow more than one call of `gradient`. Otherwise the first one frees the record.
+    watch_variables: watch every trainable Variable that the block uses.
+
+    >>> x = dl.asarray([1.0, 2.0])
+    >>> with dl.GradientTape() as tape:
+    ...     tape.watch(x)
+    ...     y = dl.ops.sum(x * x)
+    >>> tape.gradient(y, x)
+    Tensor([2., 4.], dtype=float64)
+    """
+
+    rank = scope.REVERSE
+
+    def __init__(self, persistent: bool = False, *, watch_variables: bool = True) -> None:
+        self._persistent, self._watch_variables = persistent, watch_variables
+        self._specs: dict[int, Spec] = {}
+        self._steps: list[_Step] = []
+        self._log: WriteLog | None = WriteLog()
+
+    def watch(self, tensors: Any) -> None:
+        """Follows a tensor, or a container of them, from now on."""
+        self._check_unspent()
+        for x in trees.flatten(tensors)[0]:
+            self._follow(recording.differentiable(x, "what a tape watches"))
+
+    def _follow(self, x: Tensor) -> int:
+        name = serial_of(x)
+        self._specs[name] = spec_of(x)
+        recording.mark(x)
+        return name
+
+    def _is_automatic(self, x: Any) -> bool:
+        automatic = self._watch_variables and isinstance(x, Variable) and x.trainable
+        return automatic and x.dtype.code in INEXACT
+
+    def follows(self, x: Tensor) -> bool:
+        recording = self._open and self._log is not None
+        return recording and (serial_of(x) in self._specs or self._is_automatic(x))
+
+    def intercept(
+        self,
+        op: Op,
+        operands: tuple[Any, ...],
+        params: dict[str, Any],
+        device: Device,
+        rest: scope.Chain,
+    ) -> Any:
+        if op.kind == "write":
+            self._check_write(operands)
+        result = proceed(op, operands, params, device, rest)
+        if op.derivative is CONSTANT or not self._open or self._log is None:
+            return result
+        specs, inputs = self._specs, []
+        for x in operands:
+            name = serial_of(x)
+            if name not in specs:
+                name = self._follow(x) if type(x) is not Tensor and self._is_automatic(x) else 0
+            inputs.append(name)
+        if any(inputs):
+            self._record(op, operands, params, result, tuple(inputs), self._log)
+        return result
+
+    def _record(
+        self,
+        op: Op,
+        operands: tuple[Any, ...],
+        params: dict[str, Any],
+        result: Any,
+        inputs: tuple[int, ...],
+        log: WriteLog,
+    ) -> None:
+        step, specs = _Step(), self._specs
+        if type(result) is tuple:
+            step.outputs = tuple(self._follow(y) if y.dtype.code in INEXACT else 0 for y in result)
+            outline = step.spaces = tuple(map(spec_of, result))
+        elif result.dtype.code in INEXACT:
+            name = self._follow(result)
+            outline = specs[name]
+            step.outputs, step.spaces = (name,), (outline,)
+        else:
+            return
+        if op.derivative is UNDEFINED:
+            saves: Sequence[bool] = [False] * (len(inputs) + 1)
+        else:
+            saves = op.derivative.saves(tuple(map(bool, inputs)))
+        step.result = result if saves[0] else outline
+        step.operands = [
+            x if save or not isinstance(x, Tensor) else specs[name] if name else spec_of(x)
+            for x, name, save in zip(operands, inputs, saves[1:], strict=True)
+        ]
+        step.op, step.params, step.inputs = op, params, inputs
+        step.log, step.time = log, next(clock)
+        self._steps.append(step)
+
+    def _check_unspent(self) -> None:
+        if self._log is None:
+            raise GradientError(
+                "this tape has given its gradient, and has freed its record. To ask more than "
+                "once, make it with persistent=True."
+            )
+
+    def __enter__(self) -> GradientTape:
+        self._check_unspent()
+        return super().__enter__()
+
+    def gradient(
+        self, target: Any, sources: Any, output_gradients: Any = None, *, unconnected: str = "none"
+    ) -> Any:
+        """The gradient of `target` by each of `sources`, nested as they are.
+
+        target: a tensor, or a container of them. All its elements are summed.
+        output_gradients: weights for that sum, nested like `target`.
+        unconnected: "none" or "zero", for a source that the target does not depend on.
+        """
+        self._check_unspent()
+        if unconnected not in ("none", "zero"):
+            raise ArgumentError(f"unconnected must be 'none' or 'zero', not {unconnected!r}.")
+        targets, nesting = trees.flatten(target)
+        weights = trees.leaves_like(nesting, output_gradients, "output_gradients")
+        seeds = [_seed(y, g) for y, g in zip(targets, weights, strict=True) if y is not None]
+        leaves, structure = trees.flatten(sources)
+        names = [serial_of(recording.differentiable(x, "a source")) for x in leaves]
+        watched = {n for n, x in zip(names, leaves, strict=True) if self._knows(n, x)}
+
+        steps = self._steps.copy() if self._persistent else self._steps
+        if not self._persistent:
+            self._steps, self._specs, self._log = [], {}, None
+        found = backpropagate(steps, seeds, watched, TENSORS)
+        gradients = recording.independent([*map(found.get, names)], [s.cotangent for s in seeds])
+        if unconnected == "zero":
+            gradients = [
+                zeros(x) if g is None else g for g, x in zip(gradients, leaves, strict=True)
+            ]
+        return trees.unflatten(structure, gradients)
+
+    def _knows(self, name: int, x: Tensor) -> bool:
+        return name in self._specs or self._is_automatic(x)
+
+
+def _seed(y: Any, g: Any) -> Seed:
+    y = recording.differentiable(y, "the target")
+    cotangent = None if g is None else recording.given(g, y, "an output gradient")
+    return Seed(serial_of(y), spec_of(y), cotangent)

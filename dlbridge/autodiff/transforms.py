@@ -1,0 +1,173 @@
+"""Differentiation as functions of functions, with JAX's signatures."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dlbridge import ops
+from dlbridge._capsule import Tensor
+from dlbridge.autodiff import recording
+from dlbridge.autodiff.forward import ForwardAccumulator
+from dlbridge.autodiff.tape import GradientTape
+from dlbridge.eager import trees
+from dlbridge.eager.dispatch import as_tensor, is_array
+from dlbridge.eager.errors import describe
+from dlbridge.eager.specs import is_complex
+from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+
+Function = Callable[..., Any]
+
+
+def _fresh(tree: Any) -> tuple[Any, list[Tensor]]:
+    """The tree around new views, and those. Being new, they cannot be confused with a use of the
+    same tensor in another argument, in a closure or in an outer derivative."""
+    leaves, structure = trees.flatten(tree)
+    role = "an argument to differentiate by"
+    views = [
+        None if x is None else ops.identity(recording.differentiable(as_tensor(x), role))
+        for x in leaves
+    ]
+    return trees.unflatten(structure, views), [x for x in views if x is not None]
+
+
+def _like(tree: Any, values: Sequence[Any]) -> Any:
+    """`tree` with `values` in the places of its floating tensors, and None in the others."""
+    leaves, structure = trees.flatten(tree)
+    rest = iter(values)
+    return trees.unflatten(structure, [next(rest) if recording.varies(x) else None for x in leaves])
+
+
+def _evaluate(fun: Function, args: Any, kwargs: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
+    """The result, made of tensors, and the auxiliary value if there is one."""
+    result = fun(*args, **kwargs)
+    aux: tuple[Any, ...] = ()
+    if has_aux:
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ArgumentTypeError(
+                f"with has_aux=True the function must return a pair, not a {type_name(result)}."
+            )
+        result, aux = result[0], (result[1],)
+    for y in trees.flatten(result)[0]:
+        if not isinstance(y, Tensor) and (is_array(y) or isinstance(y, float | complex)):
+            raise ArgumentTypeError(
+                f"the function returned a {type_name(y)}, which carries no derivative. Compute the "
+                "result with dlbridge.ops, or use dl.wrap for another framework."
+            )
+    return result, aux
+
+
+def value_and_grad(
+    fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function:
+    """As `grad`, but the function that it makes returns `(value, gradient)`.
+
+    With `has_aux`, that is `((value, aux), gradient)`.
+
+    >>> dl.value_and_grad(lambda x: x**2)(3.0)
+    (Tensor(9., dtype=float64), Tensor(6., dtype=float64))
+    """
+    if not callable(fun):
+        raise ArgumentTypeError(f"expected a function to differentiate, not a {type_name(fun)}.")
+    numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    @functools.wraps(fun, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        places = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
+        if len(set(places)) != len(numbers):
+            raise ArgumentError(
+                f"argnums={argnums} must name different ones of the {len(args)} positional "
+                "arguments."
+            )
+        chosen, sources = _fresh(tuple(args[n] for n in places))
+        given = dict(zip(places, chosen, strict=True))
+        with GradientTape(watch_variables=False) as tape:
+            tape.watch(sources)
+            value, aux = _evaluate(
+                fun, [given.get(*arg) for arg in enumerate(args)], kwargs, has_aux
+            )
+        if not recording.varies(value) or value.ndim or is_complex(value):
+            found = describe(value) if isinstance(value, Tensor) else f"a {type_name(value)}"
+            raise ArgumentTypeError(
+                f"a gradient needs a real floating result with no axes, not {found}. Reduce it "
+                "with xp.sum, or use dl.vjp."
+            )
+        gradients = _like(chosen, tape.gradient(value, sources, unconnected="zero"))
+        return (value, *aux) if aux else value, gradients[0] if isinstance(
+            argnums, int
+        ) else gradients
+
+    return wrapper
+
+
+def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """Make the function that gives the gradient of `fun`, whose result is one real number.
+
+    argnums: the positional arguments to differentiate by. Each may be a container.
+    has_aux: `fun` returns `(value, aux)`, and the new function `(gradient, aux)`.
+
+    >>> dl.grad(dl.grad(lambda x: x**3))(2.0)
+    Tensor(12., dtype=float64)
+    """
+    both = value_and_grad(fun, argnums, has_aux)
+
+    @functools.wraps(fun, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return wrapper
+
+
+def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(result, pull_back)`, and `aux` after them with `has_aux`.
+
+    `pull_back` takes cotangents nested like the result, and gives a tuple with the gradient of each
+    primal. It can be called many times.
+
+    >>> y, pull_back = dl.vjp(lambda x: 3 * x, dl.asarray([1.0, 2.0]))
+    >>> pull_back(dl.asarray([1.0, 10.0]))
+    (Tensor([ 3., 30.], dtype=float64),)
+    """
+    args, sources = _fresh(primals)
+    with GradientTape(persistent=True, watch_variables=False) as tape:
+        tape.watch(sources)
+        result, aux = _evaluate(fun, args, {}, has_aux)
+    outputs, structure = trees.flatten(result)
+
+    def pull_back(cotangents: Any) -> tuple[Any, ...]:
+        pairs = zip(
+            outputs, trees.leaves_like(structure, cotangents, "the cotangents"), strict=True
+        )
+        live = [(y, g) for y, g in pairs if recording.varies(y) and g is not None]
+        targets, weights = [y for y, _ in live], [g for _, g in live]
+        return tuple(_like(args, tape.gradient(targets, sources, weights, unconnected="zero")))
+
+    return result, pull_back, *aux
+
+
+def jvp(
+    fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`(result, its tangents)`, and `aux` after them with `has_aux`.
+
+    >>> dl.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))
+    (Tensor(6., dtype=float64), Tensor(3., dtype=float64))
+    """
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise ArgumentTypeError(
+            "primals and tangents must be tuples with an entry for each argument, not a "
+            f"{type_name(primals)} and a {type_name(tangents)}."
+        )
+    args, sources = _fresh(tuple(primals))
+    leaves, structure = trees.flatten(args)
+    pairs = zip(leaves, trees.leaves_like(structure, tangents, "tangents"), strict=True)
+    directions = [t for x, t in pairs if x is not None]
+    with ForwardAccumulator(sources, directions) as accumulator:
+        result, aux = _evaluate(fun, args, {}, has_aux)
+    found = accumulator.jvp(
+        [y for y in trees.flatten(result)[0] if recording.varies(y)], unconnected="zero"
+    )
+    given = [as_tensor(t) for t in directions if is_array(t)]
+    return result, _like(result, recording.independent(found, given)), *aux

@@ -1,0 +1,1 @@
+"""The runtime under the ops: their table, dispatch, placement and the executor."""

@@ -1,0 +1,116 @@
+"""Ops on a GPU. Kernels are CuPy's; a view is only arithmetic on strides, and needs none."""
+
+from __future__ import annotations
+
+import functools
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlbridge import _capsule, devices
+from dlbridge._capsule import Tensor
+from dlbridge.devices import Device
+from dlbridge.eager.specs import alias
+from dlbridge.errors import BridgeError, DeviceError, MissingPackageError
+from dlbridge.frameworks import framework_named
+from dlbridge.streams import Stream
+
+if TYPE_CHECKING:
+    from dlbridge.eager.dispatch import Op
+
+_ORIGIN = 1 << 40
+"""The address of an outline. Nothing is ever read from it."""
+
+
+class CuPyKernels:
+    """Both crossings put the streams in order, so a kernel can run on CuPy's current one."""
+
+    def __init__(self) -> None:
+        try:
+            import cupy
+            from array_api_compat import cupy as namespace
+        except ImportError as error:
+            raise MissingPackageError(
+                "ops on a GPU use CuPy's kernels: pip install 'dlbridge[cupy]'"
+            ) from error
+        self.cupy, self.namespace = cupy, namespace
+
+    def on(self, device: Device) -> Any:
+        return self.cupy.cuda.Device(device.index)
+
+    def view(self, x: Tensor) -> Any:
+        return _capsule.to(x, "cupy", copy=False, writable=False if x.readonly else None)
+
+    def result(self, array: Any) -> Tensor:
+        return _capsule.from_dlpack(self.cupy.asarray(array))
+
+    def wrote(self, x: Tensor, array: Any) -> None:
+        stream = self.cupy.cuda.get_current_stream().ptr or 1
+        _capsule.hand_over(x, framework_named("dlbridge").core, None, stream)
+
+
+@functools.cache
+def kernels() -> CuPyKernels:
+    return CuPyKernels()
+
+
+def _view(op: Op, x: Tensor, params: dict[str, Any]) -> Any:
+    """The view that NumPy takes of an outline of `x`. None if it would have to copy."""
+    op.rule(x, **params)  # type: ignore[misc]  # raises here, where no frame holds an outline
+    if any(type(part) is bool for part in params.get("key", ())):
+        return None
+    item = x.dtype.itemsize
+    layout = {"shape": x.shape, "strides": tuple(n * item for n in x.strides)}
+    interface = {"version": 3, "data": (_ORIGIN, False), "typestr": f"|V{item}", **layout}
+    outline = np.asarray(SimpleNamespace(__array_interface__=interface))
+    try:
+        found = (
+            outline.reshape(params["shape"], copy=False)
+            if op.name == "reshape"
+            else op.host(outline, **params)
+        )
+    except (TypeError, ValueError):
+        return None
+
+    def described(view: Any) -> Tensor:
+        address = x.data_ptr + (view.__array_interface__["data"][0] - _ORIGIN if view.size else 0)
+        strides = [n // item for n in view.strides]
+        traits = x._traits & _capsule.TRAITS_READ_ONLY
+        traits = traits or (0 if view.flags.writeable else _capsule.TRAIT_PROTECTED)
+        return _capsule.describe(
+            address, view.shape, strides, x.dtype._key, x.device._pair, traits, x
+        )
+
+    return tuple(map(described, found)) if type(found) is tuple else described(found)
+
+
+def run(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
+    operands = tuple(alias(x) if isinstance(x, Tensor) else x for x in operands)
+    code = device._pair[0]
+    if code not in (devices.CUDA, devices.CUDA_MANAGED, devices.ROCM):
+        raise DeviceError(f"dlbridge has no kernels for {device}. Use x.to_device('cpu').")
+    if (
+        op.kind == "view"
+        and len(operands) == 1
+        and (view := _view(op, operands[0], params)) is not None
+    ):
+        return view
+    library = kernels()
+    with library.on(device):
+        arrays = [library.view(x) if isinstance(x, Tensor) else x for x in operands]
+        result = op.kernel(library.namespace, *arrays, **params)
+        if op.kind == "write":
+            library.wrote(operands[0], arrays[0])
+        if isinstance(result, tuple):
+            return tuple(map(library.result, result))
+        return library.result(result)
+
+
+def available() -> tuple[Device, ...]:
+    found: list[Device] = []
+    try:
+        while True:
+            found.append(Stream(Device(devices.CUDA, len(found))).device)
+    except BridgeError:
+        return tuple(found)

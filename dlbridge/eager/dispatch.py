@@ -1,0 +1,197 @@
+"""Ops, their table, and the way from a call to a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor, run_on_host
+from dlbridge.bridge import asarray
+from dlbridge.bridge.reading import PLAIN_VALUES
+from dlbridge.devices import HOST_CODES, Device
+from dlbridge.eager import cuda, placement, writes
+from dlbridge.eager.errors import failure
+from dlbridge.eager.scope import PLAIN, Chain, Interceptor, current
+from dlbridge.eager.specs import HOST, Extent, Spec, settle
+from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, type_name
+
+NUMBERS = frozenset({float, int, bool, complex})
+"""These stay Python numbers all the way to the kernel, so that they widen no dtype."""
+
+ON_TENSORS = ("direct", "call")
+OPS: dict[str, Op] = {}
+
+
+class Op:
+    """One operation. Calling it runs it: tensors and numbers by position, the rest by keyword."""
+
+    __slots__ = ("derivative", "host", "kernel", "kind", "name", "rule")
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Callable[..., Any] | None,
+        rule: Callable[..., Any] | None,
+        derivative: Any,
+        *,
+        host: Callable[..., Any] | None = None,
+        kind: str = "compute",
+        listed: bool = True,
+    ) -> None:
+        self.name = name
+        self.kernel: Callable[..., Any] = kernel or (
+            lambda xp, *a, **params: getattr(xp, name)(*a, **params)
+        )
+        """`kernel(xp, *arrays, **params)`, for an array namespace. By default, its namesake."""
+        self.host = host or (partial(kernel, np) if kernel else getattr(np, name))
+        """The kernel for NumPy."""
+        self.rule = rule
+        """Gives `(shape, dtype)` from operands without values, or a list of them for several
+        results. It is None, or gives None, where the values decide."""
+        self.derivative = derivative
+        self.kind = kind
+        """One of "compute", "elementwise", "view"; "write", which changes its first operand;
+        "direct", whose kernel takes and gives tensors on any devices; and "call", which is like
+        that, and whose kernel runs other ops."""
+        if listed and OPS.setdefault(name, self) is not self:
+            raise ArgumentError(f"there is an op named {name!r} already. Choose another name.")
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __call__(self, *operands: Any, **params: Any) -> Any:
+        if current.get() is PLAIN:
+            try:
+                result = run_on_host(self.host, operands, params, 0)
+            except Exception as error:
+                raise failure(error, self.name, operands, params) from error
+            if result is not None:
+                return result
+        return apply(self, operands, params)
+
+    def infer(
+        self, operands: tuple[Any, ...], params: dict[str, Any], device: Device
+    ) -> Spec | list[Spec] | None:
+        """What the op would give, or None if only running it can tell."""
+        try:
+            with np.errstate(all="ignore"):
+                found = self.rule(*operands, **params) if self.rule else None
+            if isinstance(found, list):
+                return [_spec(device, *each) for each in found]
+            return None if found is None else _spec(device, *found)
+        except Exception as error:
+            raise failure(error, self.name, operands, params) from error
+
+
+class CheckedOp(Op):
+    """An op that writes, or whose kernel takes tensors, which has no short way to its kernel."""
+
+    __slots__ = ()
+
+    def __call__(self, *operands: Any, **params: Any) -> Any:
+        return apply(self, operands, params)
+
+
+_FROM_NUMPY = {dtype._numpy: dtype for dtype in dtypes.BY_NAME.values() if dtype._numpy is not None}
+
+
+def _spec(default: Device, shape: Any, dtype: Any, device: Device | None = None) -> Spec:
+    known = _FROM_NUMPY.get(dtype) if isinstance(dtype, np.dtype) else None
+    return Spec(tuple(shape), known or dtypes.parse_dtype(dtype), device or default)
+
+
+def is_array(x: Any) -> bool:
+    return not isinstance(x, type) and (hasattr(x, "__dlpack__") or hasattr(x, "__array__"))
+
+
+def as_tensor(x: Any, device: Device | None = None) -> Tensor:
+    """Shares a foreign array. Python data goes to `device`, or else to the default one."""
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, PLAIN_VALUES) and not isinstance(x, int | float | complex):
+        raise NotAnArrayError(f"an operand must be an array or a number, not {x!r}.")
+    if not isinstance(x, list | tuple | range | int | float | complex | np.generic):
+        try:
+            return _capsule.from_dlpack(x)
+        except NotAnArrayError:
+            raise NotAnArrayError(
+                f"an operand must be an array or a number, not a {type_name(x)}."
+            ) from None
+    return placement.move(asarray(x), device or current.get().settings.device)
+
+
+def _as_operands(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    near = next((x.device for x in operands if isinstance(x, Tensor)), None)
+    try:
+        return tuple(
+            x if type(x) in NUMBERS or isinstance(x, Extent) else as_tensor(x, near)
+            for x in operands
+        )
+    except BridgeError as error:
+        error.args = (f"{op.name}: {error.args[0]}", *error.args[1:])
+        raise
+
+
+def apply(
+    op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device | None = None
+) -> Any:
+    """Runs an op on `device`, which is by default where its operands are."""
+    chain, settings = current.get()
+    found, mixed = None, False
+    for x in operands:
+        if isinstance(x, Tensor):
+            if found is None:
+                found = x.device
+            elif x.device is not found:
+                mixed = True
+        elif type(x) not in NUMBERS and not isinstance(x, Extent):
+            return apply(op, _as_operands(op, operands), params, device)
+    if mixed and op.kind not in ON_TENSORS:
+        operands, found = placement.place(op, operands, params, settings)
+    device = device or found or settings.device
+    if chain is None:
+        return execute(op, operands, params, device)
+    return chain[0].intercept(op, operands, params, device, chain[1])
+
+
+def proceed(
+    op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device, rest: Chain
+) -> Any:
+    """Hands an op to the next interceptor, or to its device."""
+    if rest is None:
+        return execute(op, operands, params, device)
+    return rest[0].intercept(op, operands, params, device, rest[1])
+
+
+def execute(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
+    if isinstance(device, Interceptor):
+        return device.intercept(op, operands, params, device, None)
+    if op.kind in ON_TENSORS:
+        return op.host(*operands, **params)
+    if op.kind == "write":
+        writes.announce(operands[0])
+    result = _run(op, operands, params, device)
+    if result is None:
+        for x in operands:
+            settle(x)
+        result = _run(op, operands, params, device)
+    if result is None:
+        raise failure(TypeError("an operand has no values here."), op.name, operands, params)
+    return result
+
+
+def _run(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
+    code, index = device._pair
+    if code not in HOST_CODES:
+        for x in operands:
+            settle(x)
+    try:
+        if code in HOST_CODES:
+            return run_on_host(op.host, operands, params, index if code == HOST._pair[0] else 0)
+        return cuda.run(op, operands, params, device)
+    except Exception as error:
+        raise failure(error, op.name, operands, params) from error

@@ -1,0 +1,171 @@
+"""Reading and writing by index."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlbridge import dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.eager.dispatch import OPS, CheckedOp, Op, as_tensor
+from dlbridge.eager.specs import Extent
+from dlbridge.ops import _creation, _manipulation, _rules
+from dlbridge.ops._derivatives import CONSTANT, Linear
+from dlbridge.ops._rules import axis_of, refusal
+
+ARRAY = "array"
+"""Holds the place, in a key, of an index array. The arrays are operands, so that tapes, traces and
+devices see them."""
+
+Key = tuple[Any, ...]
+
+
+def _bound(n: Any) -> Any:
+    return n if n is None or isinstance(n, Extent) else operator.index(n)
+
+
+def _split(x: Tensor, key: Any) -> tuple[Key, list[Tensor]]:
+    """A key without its arrays, and those arrays."""
+    parts: list[Any] = []
+    arrays = []
+    for part in key if isinstance(key, tuple) else (key,):
+        if part is None or part is ... or type(part) in (int, bool) or isinstance(part, Extent):
+            parts.append(part)
+        elif isinstance(part, slice):
+            parts.append(slice(_bound(part.start), _bound(part.stop), _bound(part.step)))
+        elif isinstance(part, np.integer):
+            parts.append(int(part))
+        else:
+            arrays.append(_index_array(x, part))
+            parts.append(ARRAY)
+    if not arrays and ... not in parts:
+        parts.append(...)  # so that NumPy gives a view even of a single element
+    return tuple(parts), arrays
+
+
+def _index_array(x: Tensor, part: Any) -> Tensor:
+    if not isinstance(part, str | float):
+        array = as_tensor(
+            np.zeros(0, int) if isinstance(part, list) and not part else part, x.device
+        )
+        if array.dtype.code in (dtypes.INT, dtypes.UINT, dtypes.BOOL):
+            return array
+    reason = "an index is an integer, a slice, None, ..., or an array of integers or booleans"
+    raise refusal("getitem", (x, part), reason, IndexError)
+
+
+def join(key: Key, arrays: Sequence[Any]) -> Key:
+    rest = iter(arrays)
+    return tuple(next(rest) if isinstance(part, str) else part for part in key) if arrays else key
+
+
+def _getitem_rule(x: Tensor, *arrays: Tensor, key: Key) -> Any:
+    if any(array.dtype.code == dtypes.BOOL for array in arrays):
+        return None
+    nothing = np.empty(x.shape, np.dtype([]))  # elements of no bytes
+    return nothing[join(key, [_rules.hollow(array) for array in arrays])].shape, x.dtype
+
+
+def _scatter_kernel(xp: Any, g: Any, *arrays: Any, key: Key, shape: tuple[int, ...]) -> Any:
+    result = xp.zeros(shape, dtype=g.dtype)
+    if all(array.dtype == bool for array in arrays):
+        result[join(key, arrays)] = g
+    else:  # an index may occur twice
+        xp.add.at(result, join(key, arrays), g)
+    return result
+
+
+def _check_cast(target: Any, value: Any) -> None:
+    source = getattr(value, "dtype", None)
+    wide = np.result_type(target.dtype, value) if source is None else source
+    if wide != target.dtype and not np.can_cast(wide, target.dtype, "same_kind"):
+        raise TypeError(f"{wide} does not fit into {target.dtype}. Cast it with xp.astype()")
+
+
+def _setitem_kernel(xp: Any, x: Any, value: Any, *arrays: Any, key: Key) -> tuple[()]:
+    _check_cast(x, value)
+    x[join(key, arrays)] = value
+    return ()
+
+
+def _update_kernel(xp: Any, x: Any, value: Any, by: str) -> tuple[()]:
+    (OPS[by].host if xp is np else lambda *a, out: OPS[by].kernel(xp, *a, out=out))(x, value, out=x)
+    return ()
+
+
+_getitem = Op(
+    "getitem",
+    lambda xp, x, *arrays, key: x[join(key, arrays)],
+    _getitem_rule,
+    Linear(lambda g, _y, _x, *arrays, key: _scatter(g, *arrays, key=key, shape=_x.shape)),
+    kind="view",
+)
+_scatter: Op = Op(
+    "scatter",
+    _scatter_kernel,
+    lambda g, *arrays, key, shape: (shape, g.dtype),
+    Linear(lambda h, _y, _g, *arrays, key, shape: _getitem(h, *arrays, key=key)),
+)
+_setitem = CheckedOp("setitem", _setitem_kernel, lambda *_, key: [], CONSTANT, kind="write")
+update = CheckedOp("update", _update_kernel, lambda *_, by: [], CONSTANT, kind="write")
+"""`update(x, value, by="add")` is `x += value`, in place."""
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    plain, arrays = _split(x, key)
+    return _getitem(x, *arrays, key=plain)
+
+
+def setitem(x: Tensor, key: Any, value: Any) -> None:
+    plain, arrays = _split(x, key)
+    _setitem(x, value, *arrays, key=plain)
+
+
+def scatter(g: Tensor, key: Key, shape: tuple[int, ...]) -> Tensor:
+    """Zeros, with `g` added at `key`: the transpose of indexing."""
+    plain, arrays = _split(g, key)
+    return _scatter(g, *arrays, key=plain, shape=shape)
+
+
+def _integers(name: str, x: Tensor, indices: Any) -> Tensor:
+    array = _index_array(x, indices)
+    if array.dtype.code == dtypes.BOOL:
+        raise refusal(name, (x, array), "the indices must be integers", TypeError)
+    return array
+
+
+def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
+    """The slices at some places along an axis. With no axis, `x` is flattened first.
+
+    >>> dl.ops.take(dl.asarray([5, 6, 7]), dl.asarray([2, 0]))
+    Tensor([7, 5], dtype=int64)
+    """
+    x = _manipulation.reshape(x, -1) if axis is None else as_tensor(x)
+    before = (slice(None),) * axis_of(x, axis or 0, "take")
+    return getitem(x, (*before, _integers("take", x, indices)))
+
+
+def along(x: Tensor, indices: Tensor, axis: int) -> Key:
+    """The key that picks `indices` along one axis, and everything along the others."""
+    return tuple(
+        indices
+        if i == axis
+        else _manipulation.reshape(_creation.places(n, x.device), (n,) + (1,) * (x.ndim - i - 1))
+        for i, n in enumerate(x.shape)
+    )
+
+
+def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
+    """For each lane along an axis, the elements at that lane's own indices.
+
+    >>> dl.ops.take_along_axis(dl.asarray([[1, 2], [3, 4]]), dl.asarray([[1], [0]])).tolist()
+    [[2], [3]]
+    """
+    x = as_tensor(x)
+    indices = _integers("take_along_axis", x, indices)
+    if indices.ndim != x.ndim:
+        raise refusal("take_along_axis", (x, indices), "both need the same number of axes")
+    return getitem(x, along(x, indices, axis_of(x, axis, "take_along_axis")))

@@ -1,0 +1,193 @@
+"""What stands behind the operators and methods of Tensor."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dlbridge import _capsule, devices
+from dlbridge._capsule import Tensor, run_on_host
+from dlbridge.eager import placement, scope
+from dlbridge.eager.dispatch import OPS, apply
+from dlbridge.eager.errors import describe, failure, like
+from dlbridge.eager.scope import PLAIN, Interceptor, current
+from dlbridge.eager.specs import HOST, Proxy, alias
+from dlbridge.errors import ArgumentError, NotAnArrayError
+from dlbridge.ops import _indexing, _manipulation, _products
+from dlbridge.ops._elementwise import cast
+from dlbridge.ops._rules import refusal
+from dlbridge.ops._variables import Variable
+
+VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+_ARITHMETIC = {
+    "add": "add",
+    "subtract": "subtract",
+    "multiply": "multiply",
+    "true_divide": "divide",
+    "floor_divide": "floor_divide",
+    "remainder": "remainder",
+    "power": "pow",
+    "matrix_multiply": _products.matmul.__name__,
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+}
+_COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+_UNARY = {
+    "negative": "negative",
+    "positive": "positive",
+    "absolute": "abs",
+    "invert": "bitwise_invert",
+}
+
+
+def _binary(name: str) -> Callable[[Any, Any], Any]:
+    op = OPS[name]
+    host, params = op.host, dict[str, Any]()
+
+    def function(*operands: Any) -> Any:
+        """`Op.__call__` written out, which saves a tiny op a fifth of its time."""
+        if current.get() is PLAIN:
+            try:
+                result = run_on_host(host, operands, params, 0)
+            except Exception as error:
+                raise failure(error, name, operands, params) from error
+            if result is not None:
+                return result
+        try:
+            return apply(op, operands, params)
+        except NotAnArrayError:
+            return NotImplemented
+
+    return function
+
+
+def _rebinds(x: Tensor, value: Any) -> bool:
+    """Whether `x += value` has to make a new tensor, as it does for a Python number."""
+    if isinstance(x, Variable):
+        return False
+    if isinstance(x, Proxy):
+        return True
+    return current.get().chain is not None and (scope.is_followed(x) or scope.is_followed(value))
+
+
+def _in_place(name: str) -> Callable[[Tensor, Any], Any]:
+    compute = _binary(name)
+
+    def function(x: Tensor, value: Any) -> Any:
+        if not _rebinds(x, value):
+            _indexing.update(x, value, by=name)
+            return x
+        result = compute(x, value)
+        if result is NotImplemented:
+            return result
+        if result.shape != x.shape or not np.can_cast(result.dtype, x.dtype, "same_kind"):
+            reason = f"the result, {describe(result)}, does not fit the first operand"
+            raise refusal(name, (x, value), reason)
+        return cast(result, x.dtype)
+
+    return function
+
+
+def _values(x: Tensor) -> Any:
+    """A NumPy array to read from. Numbers are no export, so a tape lets them go."""
+    for member in scope.active():
+        member.check_read(x)
+    if not devices.is_host(x.device):
+        with scope.only(lambda member: member.rank == scope.STAGING):
+            x = placement.move(x, HOST)
+    return _capsule.as_ndarray(alias(x))
+
+
+def _item(x: Tensor) -> Any:
+    values = _values(x)
+    if values.size != 1:
+        hint = "Reduce it first, with xp.any, xp.all or xp.sum"
+        raise like(ValueError(), f"{describe(x)} is not a single value. {hint}.")
+    return values.item()
+
+
+def _number(kind: Callable[[Any], Any]) -> Callable[[Tensor], Any]:
+    def convert(x: Tensor) -> Any:
+        if x.ndim:
+            raise like(TypeError(), f"{describe(x)} has axes, and so is no number. Use .item().")
+        return kind(_item(x))
+
+    return convert
+
+
+def _index(value: Any) -> int:
+    if type(value) is not int:
+        raise like(TypeError(), f"only an integer tensor is an index, and this one holds {value}.")
+    return value
+
+
+def _length(x: Tensor) -> int:
+    if not x.ndim:
+        raise like(TypeError(), f"{describe(x)} has no axes, and so neither a length nor items.")
+    return operator.index(x.shape[0])
+
+
+def _iterate(x: Tensor) -> Iterator[Tensor]:
+    count = _length(x)
+    # One op for all the rows keeps their gradient linear in the size.
+    return iter(_manipulation.unstack(x)) if scope.is_followed(x) else (x[i] for i in range(count))
+
+
+def _transpose(x: Tensor) -> Tensor:
+    if x.ndim != 2:
+        raise refusal("T", (x,), "it is for matrices. Use .mT or xp.permute_dims")
+    return _manipulation.matrix_transpose(x)
+
+
+def _namespace(x: Tensor, /, *, api_version: str | None = None) -> Any:
+    if api_version is not None and api_version not in VERSIONS:
+        raise ArgumentError(f"unknown api_version {api_version!r}. Known: {', '.join(VERSIONS)}.")
+    return sys.modules["dlbridge.ops"]
+
+
+def _to_device(x: Tensor, device: object, /, *, stream: Any = None) -> Tensor:
+    target = placement.find_device(device, x.device)
+    if stream is None:
+        return placement.move(x, target)
+    if isinstance(target, Interceptor) or isinstance(x.device, Interceptor):
+        raise ArgumentError("a custom device has no streams. Leave stream= out.")
+    return apply(OPS["to_device"], (x,), {"device": target, "stream": stream})
+
+
+_capsule.set_operators(
+    {
+        **{slot: _binary(name) for slot, name in (_ARITHMETIC | _COMPARISONS).items()},
+        **{f"inplace_{slot}": _in_place(name) for slot, name in _ARITHMETIC.items()},
+        **{slot: OPS[name].__call__ for slot, name in _UNARY.items()},
+        "bool": lambda x: bool(_item(x)),
+        "int": _number(int),
+        "float": _number(float),
+        "index": _number(_index),
+        "__complex__": _number(complex),
+        "item": _item,
+        "tolist": lambda x: _values(x).tolist(),
+        "len": _length,
+        "iter": _iterate,
+        "getitem": _indexing.getitem,
+        "setitem": _indexing.setitem,
+        "T": _transpose,
+        "mT": _manipulation.matrix_transpose,
+        "to_device": _to_device,
+        "__array_namespace__": _namespace,
+    }
+)

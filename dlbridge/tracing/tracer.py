@@ -1,0 +1,167 @@
+"""Running a function on symbolic tensors, and writing down what it does."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from dlbridge import ops
+from dlbridge._capsule import Tensor, serial_of
+from dlbridge.devices import Device
+from dlbridge.eager import scope
+from dlbridge.eager.dispatch import OPS, Op, execute
+from dlbridge.eager.errors import TraceError, describe, describe_call
+from dlbridge.eager.specs import Proxy, Spec, make_proxy, spec_of
+from dlbridge.ops._manipulation import copied
+from dlbridge.ops._variables import Variable
+from dlbridge.tracing.graph import Graph, Node, Value
+
+_SHAPED_BY_INDICES = ("getitem", "repeat")
+"""The shape of their result depends on values, but not on those of the first operand."""
+
+
+class Symbolic(Proxy):
+    __slots__ = ("_tracer", "_value")
+    _tracer: Tracer
+    _value: Value
+
+    def __repr__(self) -> str:
+        return f"Symbolic({describe(self)})"
+
+
+def _refuse(x: Any, purpose: str) -> None:
+    if x._tracer not in scope.active():
+        raise TraceError(
+            f"the symbolic tensor {describe(x)} has escaped the trace of {x._tracer.name}, and has "
+            "no values. Return it from that function instead of storing it, or passing it to "
+            "another thread."
+        )
+    raise TraceError(
+        f"{x._tracer.name} is being traced, so {describe(x)} has no values: it cannot be branched "
+        "on, turned into a number or handed to another library. Choose with xp.where, or pass the "
+        "value as a Python number, for which the function is traced anew."
+    )
+
+
+def _frozen(x: Tensor) -> Tensor:
+    """A copy for the graph to keep. What is broadcast stays so."""
+    if isinstance(x, Proxy):
+        return x
+    with scope.Using(None):
+        if not x.size or all(x.strides):
+            return copied(x)  # type: ignore[no-any-return]
+        core = x[tuple(slice(None if stride else 1) for stride in x.strides)]
+        return ops.broadcast_to(copied(core), x.shape)
+
+
+class Tracer(scope.Interceptor):
+    rank = scope.STAGING
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.captured: list[weakref.ref[Tensor]] = []
+        """The tensors whose values the graph has taken in."""
+        self.has_custom_rules = False
+        self._arguments: list[Value] = []
+        self._variables: dict[Value, Tensor] = {}
+        self._constants: dict[Value, Tensor] = {}
+        self._known: dict[int, Value] = {}
+        self._nodes: list[Node] = []
+
+    def _symbol(self, value: Value) -> Symbolic:
+        x = make_proxy(Symbolic, value.spec)
+        x._tracer, x._value, x._guard = self, value, _refuse
+        return x
+
+    def argument(self, spec: Spec) -> Symbolic:
+        self._arguments.append(Value(spec))
+        return self._symbol(self._arguments[-1])
+
+    def follows(self, x: Tensor) -> bool:
+        return isinstance(x, Symbolic | Variable)
+
+    def check_export(self, x: Tensor) -> None:
+        if isinstance(x, Variable):
+            raise TraceError(
+                f"{self.name} is being traced, and reads the values of a Variable ({describe(x)}) "
+                "in Python, where a replay would not read them again. Use it in ops only."
+            )
+
+    check_read = check_export
+
+    def _value(self, x: Tensor) -> Value:
+        if isinstance(x, Symbolic):
+            if x._tracer is not self:
+                _refuse(x, "inspect")
+            return x._value
+        if serial_of(x) not in self._known:
+            value = self._known[serial_of(x)] = Value(spec_of(x))
+            if isinstance(x, Variable):
+                self._variables[value] = x
+            else:
+                self._constants[value] = _frozen(x)
+                self.captured.append(weakref.ref(x))
+        return self._known[serial_of(x)]
+
+    def _fold(self, op: Op, operands: tuple[Any, ...], params: Any, device: Device) -> Any:
+        self.captured += [weakref.ref(x) for x in operands if isinstance(x, Tensor)]
+        if op.kind == "write":  # so that later uses take a new copy
+            self._known = {name: v for name, v in self._known.items() if v in self._variables}
+        return execute(op, operands, params, device)
+
+    def _infer(self, op: Op, operands: tuple[Any, ...], params: Any, device: Device) -> Any:
+        found = getattr(device, "infer", Op.infer)(op, operands, params, device)
+        if (
+            found is None
+            and op.name in _SHAPED_BY_INDICES
+            and not any(map(self.follows, operands[1:]))
+        ):
+            with scope.Using(None):
+                return spec_of(op(ops.zeros_like(operands[0]), *operands[1:], **params))
+        if found is None:
+            raise TraceError(
+                f"cannot trace {describe_call(op.name, operands, params)}: "
+                + (
+                    "the shape of its result depends on the values. Use xp.where, or call it "
+                    "outside the traced function."
+                    if op.rule or op.name.startswith(("unique", "nonzero"))
+                    else "the op has no rule for the shape of its result."
+                )
+            )
+        return found
+
+    def intercept(
+        self,
+        op: Op,
+        operands: tuple[Any, ...],
+        params: dict[str, Any],
+        device: Device,
+        rest: scope.Chain,
+    ) -> Any:
+        if op.kind == "call":
+            self.has_custom_rules = True
+            return execute(op, operands, params, device)
+        if not any(map(self.follows, operands)):
+            return self._fold(op, operands, params, device)
+        inputs = tuple(self._value(x) if isinstance(x, Tensor) else x for x in operands)
+        if op.kind == "write" and not isinstance(operands[0], Variable):
+            raise TraceError(
+                f"{self.name} is being traced, and can write only to Variables, not to "
+                f"{describe(operands[0])}. Build a new tensor with xp.where, xp.concat or xp.stack."
+            )
+        specs = self._infer(op, operands, params, device)
+        several = isinstance(specs, list)
+        values = tuple(map(Value, specs if several else [specs]))
+        self._nodes.append(Node(op, inputs, params, device, values, several))
+        return tuple(map(self._symbol, values)) if several else self._symbol(values[0])
+
+    def finish(self, outputs: list[Tensor]) -> Graph:
+        values = list(map(self._value, outputs))
+        for place, value in enumerate(values):
+            if value in self._constants:  # the caller may write to what it gets
+                values[place] = Value(value.spec)
+                copy = Node(OPS["copy"], (value,), {}, value.spec.device, (values[place],), False)
+                self._nodes.append(copy)
+        graph = Graph(self._arguments, self._variables, self._constants, self._nodes, values)
+        self._variables, self._constants = {}, {}
+        return graph
