@@ -108,7 +108,12 @@ copied = Op(
     Linear(_pass),
     host=lambda x: x.copy(),
 )
-sum_to = Op("sum_to", _sum_to_kernel, lambda x, shape: (shape, x.dtype), Linear(_pass))
+sum_to = Op(
+    "sum_to",
+    _sum_to_kernel,
+    lambda x, shape: (shape, x.dtype),
+    Linear(lambda g, _y, _x, shape: _broadcast_to(g, shape=_x.shape)),
+)
 """Undoes broadcasting."""
 _concat: Op = Op(
     "concat",

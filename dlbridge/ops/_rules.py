@@ -61,7 +61,8 @@ def reducing(name: str) -> Rule:
         axes = axes_of(x, params["axis"], name)
         shape = [1 if i in axes else n for i, n in enumerate(x.shape)]
         kept = shape if params["keepdims"] else [n for i, n in enumerate(shape) if i not in axes]
-        return kept, trial(name, (x,), params).dtype
+        harmless = {key: value for key, value in params.items() if key != "correction"}
+        return kept, trial(name, (x,), harmless).dtype
 
     return rule
 
