@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "convert.h"
+#include "threads.h"
 
 /* Strides count bytes, or bits on a packed side. */
 typedef struct {
@@ -19,6 +20,8 @@ typedef struct {
     Conversion conversion;
     Mover in, out; /* `in` alone for a plain copy; else to and from the tiles */
     int64_t tile_rows, tile_columns;
+    int split;           /* the axis along which threads share the work */
+    int64_t part_extent; /* of each share */
 } Plan;
 
 static int64_t smaller(int64_t a, int64_t b) {
@@ -187,9 +190,31 @@ static bool copy_block(const Plan *plan, int64_t to, int64_t from, int64_t rows,
     return true;
 }
 
-/* Copies the part of the whole in which `axis` runs from `begin` to `end`. */
-static bool copy_part(const Plan *plan, int axis, int64_t begin, int64_t end) {
+/* Splits along the outermost axis that gives enough parts, else the longest, and counts them. Rows
+ * and columns are split only between whole tiles. */
+static int64_t plan_parts(Plan *plan, int threads) {
     const Axis *axes = plan->axes;
+    int64_t wanted = 8 * threads, most = 0;
+    bool short_or_turned =
+        axes[0].extent < 4096 || magnitude(axes[1].from) < magnitude(axes[0].from);
+    for (int i = plan->count - 1; i >= 0 && most < wanted; i--) {
+        int64_t grain = i == 0 ? 1024 : i == 1 && short_or_turned ? 64 : 1;
+        int64_t grains = (axes[i].extent + grain - 1) / grain;
+        if (grains > most) {
+            most = grains;
+            plan->split = i;
+            plan->part_extent = (grains + wanted - 1) / wanted * grain;
+        }
+    }
+    return (axes[plan->split].extent + plan->part_extent - 1) / plan->part_extent;
+}
+
+static bool copy_part(const void *context, int64_t part) {
+    const Plan *plan = context;
+    const Axis *axes = plan->axes;
+    int axis = plan->split;
+    int64_t begin = part * plan->part_extent;
+    int64_t end = smaller(begin + plan->part_extent, axes[axis].extent);
     int64_t extents[MAX_DIMS + 2], index[MAX_DIMS + 2];
     for (int i = 0; i < plan->count; i++) {
         extents[i] = i == axis ? end - begin : axes[i].extent;
@@ -237,5 +262,8 @@ CopyStatus copy_run(const CopyJob *job) {
         fold_short_runs(&plan);
     choose_rows(&plan);
     prepare_movers(&plan);
-    return copy_part(&plan, 0, 0, plan.axes[0].extent) ? COPY_DONE : COPY_OVERFLOW;
+    plan.split = 0;
+    plan.part_extent = plan.axes[0].extent;
+    int64_t parts = job->threads > 1 && !is_packed(&job->to) ? plan_parts(&plan, job->threads) : 1;
+    return threads_share(copy_part, &plan, parts, job->threads) ? COPY_DONE : COPY_OVERFLOW;
 }

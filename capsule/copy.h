@@ -18,6 +18,7 @@ typedef struct {
     int ndim;
     const int64_t *shape;
     CopySide to, from;
+    int threads; /* the most that it may use */
 } CopyJob;
 
 typedef enum {

@@ -1,9 +1,12 @@
 #include "crossing.h"
 
+#include "hostcopy.h"
+#include "ndarray.h"
 #include "source.h"
 #include "tensor.h"
 
 static PyObject *targets; /* a name or a module -> Target */
+static PyObject *dtypes;  /* a spelling -> its key */
 static PyObject *our_name;
 
 /* The arguments of `to`, in the order in which the Python hooks take them. */
@@ -19,28 +22,86 @@ static Target *target_for(PyObject *given) {
     return (Target *)target;
 }
 
-/* Shares, if the rules allow. Else returns null with no exception, and leaves in `unshared` what it
- * has read, so that no producer is asked twice. */
-static PyObject *try_sharing(PyObject *x, const Target *target, const Request *request,
-                             Manager **unshared) {
+/* 1 for a dtype in a form that can be remembered, 0 for any other, -1 for a bad one. */
+static int dtype_for(PyObject *given, DLDataType *dtype) {
+    if (!PyUnicode_CheckExact(given) && !is_numpy_dtype(given) &&
+        Py_TYPE(given)->tp_richcompare != PyBaseObject_Type.tp_richcompare)
+        return 0;
+    if (Py_TYPE(given)->tp_hash == PyObject_HashNotImplemented)
+        return 0;
+    PyObject *key = cached(dtypes, given, hooks.dtype_key);
+    int status = key && convert_dtype(key, dtype) ? 1 : -1;
+    Py_XDECREF(key);
+    return status;
+}
+
+static bool is_audited(void) {
+    PyObject *logs = NULL;
+    bool open = PyContextVar_Get(hooks.audits, NULL, &logs) < 0 || PyObject_IsTrue(logs);
+    Py_XDECREF(logs);
+    return open;
+}
+
+/* Whether a copy is one of host memory with nothing to refuse, warn of or log. */
+static bool is_plain_copy(const Manager *manager, const Request *request, const Verdict *verdict) {
+    bool rounds_unasked = verdict->reasons & ~verdict->asked & REASON_DTYPE &&
+                          verdict->dtype.code != kDLInt && verdict->dtype.code != kDLUInt;
+    return request->copy != 0 && !rounds_unasked && !(verdict->reasons & REASON_TARGET_COPIES) &&
+           DESCRIPTION(manager)->device.device_type == kDLCPU &&
+           verdict->device.device_type == kDLCPU &&
+           copy_can_cast(DESCRIPTION(manager)->dtype, verdict->dtype) && !is_audited();
+}
+
+/* Null with no exception if a value does not fit. */
+static Manager *copy_for(const Manager *manager, const Verdict *verdict) {
+    DLTensor description = *DESCRIPTION(manager);
+    description.dtype = verdict->dtype;
+    description.strides = NULL;
+    Manager *copy = host_empty(&description, verdict->packed);
+    if (!copy || host_copy(copy, manager) == COPY_DONE)
+        return copy;
+    manager_release(copy);
+    return NULL;
+}
+
+static bool asks_for_change(const Request *request) {
+    return request->copy == 1 || request->writable == 1 || request->contiguous ||
+           request->has_dtype;
+}
+
+/* Does the usual crossings. For any other it returns null with no exception, and leaves in `read`
+ * what it has read, so that no producer is asked twice. */
+static PyObject *cross_here(PyObject *x, const Target *target, const Request *request,
+                            Manager **read) {
     Source *source = source_for(x);
     if (!source)
         return NULL;
     bool at_home = source->home == (PyObject *)target;
-    Manager *manager = at_home ? NULL : source_read(source, x, &(Consumer){Py_None, target});
+    bool as_it_is = at_home && !asks_for_change(request);
+    /* At home, only these can be read with nothing to set right first. */
+    bool readable = !at_home || source->route == ROUTE_NDARRAY || source->declines;
+    Manager *manager =
+        readable && !as_it_is ? source_read(source, x, &(Consumer){Py_None, target}) : NULL;
     Py_DECREF(source);
-    if (at_home && !request->contiguous && request->writable != 1)
-        return Py_NewRef(x);
     if (!manager)
-        return NULL;
+        return as_it_is ? Py_NewRef(x) : NULL;
 
     Verdict verdict;
-    if (rules_check(manager, &target->constraints, request, &verdict) < 0 || verdict.reasons ||
-        !verdict.holds) {
-        *unshared = manager;
-        return NULL;
-    }
-    return target_deliver(target, manager, verdict.device, request->writable);
+    Manager *copy = NULL;
+    bool holds =
+        rules_check(manager, &target->constraints, request, &verdict) == 0 && verdict.holds;
+    if (holds && !at_home && !verdict.reasons)
+        return target_deliver(target, manager, verdict.device, request->writable);
+    as_it_is = holds && at_home && !verdict.asked;
+    if (holds && !as_it_is && is_plain_copy(manager, request, &verdict))
+        copy = copy_for(manager, &verdict);
+    if (copy || at_home)
+        manager_release(manager);
+    else
+        *read = manager;
+    if (as_it_is)
+        return Py_NewRef(x);
+    return copy ? target_deliver(target, copy, verdict.device, request->writable) : NULL;
 }
 
 static PyObject *cross(PyObject **given, PyObject *hook) {
@@ -48,13 +109,14 @@ static PyObject *cross(PyObject **given, PyObject *hook) {
     if (request.copy < -1 || (request.writable = parse_tristate(given[WRITABLE], "writable")) < -1)
         return NULL;
     request.contiguous = given[CONTIGUOUS] == Py_True;
+    request.has_dtype = given[DTYPE] != Py_None;
 
     PyObject *result = NULL;
     Manager *unshared = NULL;
-    if (request.copy != 1 && given[DEVICE] == Py_None && given[DTYPE] == Py_None &&
-        given[STREAM] == Py_None && PyBool_Check(given[CONTIGUOUS])) {
+    if (given[DEVICE] == Py_None && given[STREAM] == Py_None && PyBool_Check(given[CONTIGUOUS]) &&
+        (!request.has_dtype || dtype_for(given[DTYPE], &request.dtype) == 1)) {
         Target *target = target_for(given[TARGET]);
-        result = target ? try_sharing(given[X], target, &request, &unshared) : NULL;
+        result = target ? cross_here(given[X], target, &request, &unshared) : NULL;
         Py_XDECREF(target);
     }
     if (result || PyErr_Occurred()) {
@@ -188,7 +250,7 @@ static PyMethodDef functions[] = {
 
 int crossing_init(PyObject *module) {
     targets = PyDict_New();
-    if (PyModule_AddObjectRef(module, "targets", targets) < 0 ||
+    if (PyModule_AddObjectRef(module, "targets", targets) < 0 || !(dtypes = PyDict_New()) ||
         !(our_name = PyUnicode_InternFromString("dlbridge")))
         return -1;
     return PyModule_AddFunctions(module, functions);

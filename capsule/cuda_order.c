@@ -1,12 +1,6 @@
 #include "cuda_order.h"
 
-#ifdef _WIN32
-#include <windows.h>
-#define sleep_a_moment() Sleep(1)
-#else
-#include <unistd.h>
-#define sleep_a_moment() usleep(1000)
-#endif
+#include "threads.h"
 
 #define MAX_LANES 4
 
@@ -276,7 +270,7 @@ static void reap(void *Py_UNUSED(unused)) {
     if (driver.cuThreadExchangeStreamCaptureMode) /* so that polling ends nobody's graph capture */
         driver.cuThreadExchangeStreamCaptureMode(&relaxed);
     for (bool go_on = true; go_on;) {
-        sleep_a_moment();
+        thread_sleep_a_millisecond();
         if (!interpreter_enter())
             return;
         sweep(SYNCHRONISE);
@@ -303,7 +297,7 @@ bool order_defers_release(Manager *root) {
     deferred = root;
     bool start = !atomic_exchange(&reaping, true);
     UNLOCK();
-    if (start && PyThread_start_new_thread(reap, NULL) == (unsigned long)-1)
+    if (start && !thread_start(reap, NULL))
         reaping = false;
     return true;
 }
@@ -324,7 +318,7 @@ void order_collect(bool wait) {
     Py_BEGIN_ALLOW_THREADS
     sweep(wait ? WAIT : LOOK);
     for (int moments = 0; wait && !is_idle() && moments < MOST_MOMENTS; moments++) {
-        sleep_a_moment();
+        thread_sleep_a_millisecond();
         sweep(WAIT);
     }
     Py_END_ALLOW_THREADS

@@ -1,98 +1,81 @@
 #include "cuda_storage.h"
 
-/* Pinning takes milliseconds, and unpinning waits for the device, so a few blocks are kept. */
-#define SPARE_BLOCKS 16
-#define SPARE_BYTES ((size_t)512 << 20)
+#include "spares.h"
 
 typedef struct {
+    Spare spare;
+    size_t nbytes;
     void *address;
-    size_t nbytes, capacity;
     int device;
     enum { PLAIN, POOLED, PINNED } kind;
 } Block;
 
-static PyThread_type_lock lock;
-static Block spares[SPARE_BLOCKS]; /* the oldest first */
-static size_t spare_count, spare_bytes;
-
-static void give_back(Block block) {
+static void free_block(Spare *stolen) {
+    Block *block = (Block *)stolen;
     CUresult ignored;
-    CUdeviceptr address = (uintptr_t)block.address;
-    IN_CONTEXT(block.device, ignored,
-               block.kind == PINNED   ? driver.cuMemFreeHost(block.address)
-               : block.kind == POOLED ? driver.cuMemFreeAsync(address, CU_STREAM_LEGACY)
-                                      : driver.cuMemFree_v2(address));
+    CUdeviceptr address = (uintptr_t)block->address;
+    IN_CONTEXT(block->device, ignored,
+               block->kind == PINNED   ? driver.cuMemFreeHost(block->address)
+               : block->kind == POOLED ? driver.cuMemFreeAsync(address, CU_STREAM_LEGACY)
+                                       : driver.cuMemFree_v2(address));
+    free(block);
 }
 
-static Block remove_spare(size_t place) {
-    Block block = spares[place];
-    spare_bytes -= block.capacity;
-    memmove(spares + place, spares + place + 1, (--spare_count - place) * sizeof *spares);
-    return block;
-}
-
-/* Frees the oldest spares until `newcomer`, if there is one, fits; else frees them all. */
-static void make_room(const Block *newcomer) {
-    for (bool full = true; full;) {
-        PyThread_acquire_lock(lock, WAIT_LOCK);
-        full = spare_count > 0 && (!newcomer || spare_count == SPARE_BLOCKS ||
-                                   spare_bytes + newcomer->capacity > SPARE_BYTES);
-        Block oldest = full ? remove_spare(0) : (Block){0};
-        if (!full && newcomer) {
-            spares[spare_count++] = *newcomer;
-            spare_bytes += newcomer->capacity;
-        }
-        PyThread_release_lock(lock);
-        if (full)
-            give_back(oldest);
-    }
-}
+/* Pinning takes milliseconds, and unpinning waits for the device, so a few blocks are kept. */
+static Spares spares = {.limit = (size_t)512 << 20, .destroy = free_block};
 
 static void free_spares(void) {
-    make_room(NULL);
-}
-
-static bool take_spare(Block *block) {
-    bool found = false;
-    PyThread_acquire_lock(lock, WAIT_LOCK);
-    for (size_t i = spare_count; i-- > 0 && !found;) {
-        if ((found = spares[i].capacity >= block->capacity &&
-                     spares[i].capacity / 2 <= block->capacity)) {
-            size_t nbytes = block->nbytes;
-            *block = remove_spare(i);
-            block->nbytes = nbytes;
-        }
-    }
-    PyThread_release_lock(lock);
-    return found;
+    spares_clear(&spares);
 }
 
 /* Called once no work is pending on the block. */
 static void release_block(void *context) {
     Block *block = context;
     statistic_add(&statistics.owned_bytes, -(intptr_t)block->nbytes);
-    if (block->kind == PINNED && block->capacity <= SPARE_BYTES)
-        make_room(block);
+    if (block->kind == PINNED)
+        spares_put(&spares, &block->spare);
     else
-        give_back(*block);
-    PyMem_RawFree(block);
+        free_block(&block->spare);
 }
 
 static CUresult allocate(Block *block, CUstream stream) {
-    if (block->kind == PINNED && take_spare(block))
-        return CUDA_SUCCESS;
     CUresult result;
     CUdeviceptr address = 0;
     Py_BEGIN_ALLOW_THREADS
     IN_CONTEXT(block->device, result,
-               block->kind == PINNED   ? driver.cuMemHostAlloc(&block->address, block->capacity,
-                                                               CU_MEMHOSTALLOC_PORTABLE)
-               : block->kind == POOLED ? driver.cuMemAllocAsync(&address, block->capacity, stream)
-                                       : driver.cuMemAlloc_v2(&address, block->capacity));
+               block->kind == PINNED ? driver.cuMemHostAlloc(&block->address, block->spare.capacity,
+                                                             CU_MEMHOSTALLOC_PORTABLE)
+               : block->kind == POOLED
+                   ? driver.cuMemAllocAsync(&address, block->spare.capacity, stream)
+                   : driver.cuMemAlloc_v2(&address, block->spare.capacity));
     Py_END_ALLOW_THREADS
     if (block->kind != PINNED)
         block->address = (void *)(uintptr_t)address;
     return result;
+}
+
+static Block *new_block(Block wanted, CUstream stream) {
+    Block *block = malloc(sizeof *block); /* may be freed after the interpreter is gone */
+    if (!block)
+        return manager_raise("");
+    *block = wanted;
+    CUresult result = allocate(block, stream), ignored;
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) { /* what we hold back may be enough */
+        order_collect(true);
+        free_spares();
+        Py_BEGIN_ALLOW_THREADS
+        IN_CONTEXT(block->device, ignored, driver.cuCtxSynchronize()); /* ends the queued frees */
+        Py_END_ALLOW_THREADS
+        result = allocate(block, stream);
+    }
+    if (result == CUDA_SUCCESS)
+        return block;
+    char doing[64];
+    snprintf(doing, sizeof doing, "allocate %zu %sbytes", wanted.nbytes,
+             wanted.kind == PINNED ? "pinned " : "");
+    free(block);
+    cuda_check(result, doing, wanted.device);
+    return NULL;
 }
 
 int cuda_storage_attach(Manager *manager, const Lane *lane) {
@@ -102,33 +85,14 @@ int cuda_storage_attach(Manager *manager, const Lane *lane) {
     if (cuda_open(device) < 0)
         return -1;
     order_collect(false);
-    Block *block = PyMem_RawMalloc(sizeof *block);
-    if (!block)
-        return manager_raise(""), -1;
     size_t nbytes = (size_t)manager_nbytes(manager);
+    size_t capacity = nbytes ? nbytes : 1; /* the driver refuses to allocate nothing */
     bool pooled = cuda_has_pools(device) && lane->device == device;
-    /* The driver refuses to allocate nothing. */
-    *block = (Block){NULL, nbytes, nbytes ? nbytes : 1, device,
-                     pinned   ? PINNED
-                     : pooled ? POOLED
-                              : PLAIN};
-
-    CUresult result = allocate(block, lane->handle);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) { /* what we hold back may be enough */
-        order_collect(true);
-        free_spares();
-        CUresult ignored;
-        Py_BEGIN_ALLOW_THREADS
-        IN_CONTEXT(device, ignored, driver.cuCtxSynchronize()); /* completes the queued frees */
-        Py_END_ALLOW_THREADS
-        result = allocate(block, lane->handle);
-    }
-    if (result) {
-        char doing[64];
-        snprintf(doing, sizeof doing, "allocate %zu %sbytes", nbytes, pinned ? "pinned " : "");
-        PyMem_RawFree(block);
-        return cuda_check(result, doing, device);
-    }
+    Block wanted = {{capacity}, nbytes, NULL, device, pinned ? PINNED : pooled ? POOLED : PLAIN};
+    Block *block = pinned ? (Block *)spares_take(&spares, capacity) : NULL;
+    if (!block && !(block = new_block(wanted, lane->handle)))
+        return -1;
+    block->nbytes = nbytes;
     statistic_add(&statistics.owned_bytes, (intptr_t)nbytes);
     tensor->data = block->address;
     manager->owner = (Owner){release_block, block, OWNER_FOREIGN};
@@ -138,5 +102,5 @@ int cuda_storage_attach(Manager *manager, const Lane *lane) {
 
 int cuda_storage_init(PyObject *Py_UNUSED(module)) {
     cuda_at_exit(free_spares);
-    return (lock = PyThread_allocate_lock()) ? 0 : (PyErr_NoMemory(), -1);
+    return 0;
 }

@@ -28,6 +28,8 @@
     X(OutOfMemoryError)                                                                            \
     X(dtype)                                                                                       \
     X(device)                                                                                      \
+    X(audits)                                                                                      \
+    X(dtype_key)                                                                                   \
     X(source)                                                                                      \
     X(target)                                                                                      \
     X(to)                                                                                          \

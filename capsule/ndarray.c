@@ -36,6 +36,10 @@ bool is_ndarray(PyObject *object) {
     return PyArray_Check(object);
 }
 
+bool is_numpy_dtype(PyObject *object) {
+    return PyArray_DescrCheck(object);
+}
+
 Manager *manager_from_byte_strides(DLTensor *description, uint32_t traits) {
     int64_t item = dtype_itemsize(description->dtype);
     int shift = 0; /* every item size of NumPy's and of the buffer protocol's is a power of two */

@@ -11,6 +11,7 @@ Manager *import_ndarray(PyObject *array);
 PyObject *export_ndarray(Manager *stolen);
 
 bool is_ndarray(PyObject *object);
+bool is_numpy_dtype(PyObject *object);
 
 /* A manager with no owner yet, from a description whose strides count bytes. They are overwritten
  * with counts of elements where that is possible. */

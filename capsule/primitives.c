@@ -2,14 +2,10 @@
 
 #include "buffer.h"
 #include "capsules.h"
-#include "copy.h"
+#include "hostcopy.h"
 #include "kernels.h"
 #include "ndarray.h"
-#include "storage.h"
 #include "tensor.h"
-
-/* Below this, dropping and retaking the GIL costs more than other threads gain. */
-#define COPY_WITHOUT_GIL_BYTES (32 * 1024)
 
 static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *args) {
     int64_t shape[MAX_DIMS], strides[MAX_DIMS];
@@ -61,23 +57,7 @@ static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO&|p", &extents, convert_dtype, &description.dtype, &packed) ||
         (description.ndim = parse_extents(extents, shape)) < 0)
         return NULL;
-    Manager *manager = manager_new(&description, TRAIT_ABSENT | (packed ? TRAIT_PACKED : 0));
-    if (manager && !storage_attach(manager)) {
-        PyErr_Format(hooks.OutOfMemoryError,
-                     "cannot allocate %lld bytes for an array of shape %R. Work on smaller pieces.",
-                     (long long)manager_nbytes(manager), extents);
-        manager_release(manager);
-        return NULL;
-    }
-    if (manager && packed && manager->size > 0) /* the bits that no element covers */
-        ((char *)DESCRIPTION(manager)->data)[manager_nbytes(manager) - 1] = 0;
-    return tensor_new(manager);
-}
-
-static CopySide side_of(const Manager *manager) {
-    const DLTensor *tensor = DESCRIPTION(manager);
-    return (CopySide){tensor->data, tensor->strides, tensor->dtype, manager->traits,
-                      manager->first_bit};
+    return tensor_new(host_empty(&description, packed));
 }
 
 static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -91,13 +71,7 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
         (to->traits | from->traits) & TRAIT_ABSENT)
         return PyErr_Format(PyExc_ValueError, "a copy needs host tensors of one shape, and a cast");
 
-    CopyJob job = {a->ndim, a->shape, side_of(to), side_of(from)};
-    PyThreadState *thread =
-        manager_nbytes(to) >= COPY_WITHOUT_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    CopyStatus status = copy_run(&job);
-    if (thread)
-        PyEval_RestoreThread(thread);
-    return PyLong_FromLong(status);
+    return PyLong_FromLong(host_copy(to, from));
 }
 
 static PyObject *can_cast(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, final
 
 import numpy as np
@@ -208,6 +209,8 @@ def install(
     OutOfMemoryError: type[Exception] = ...,
     dtype: Callable[[int], DType] = ...,
     device: Callable[[int], Device] = ...,
+    dtype_key: Callable[[object], int] = ...,
+    audits: ContextVar[Any] = ...,
     source: Callable[[type], Source] = ...,
     target: Callable[[Any], Target] = ...,
     to: Callable[..., Any] = ...,

@@ -170,4 +170,4 @@ def parse_dtype(spec: object) -> DType:
 
 
 _introduce_to_numpy()
-_capsule.install(dtype=from_key)
+_capsule.install(dtype=from_key, dtype_key=lambda spec: parse_dtype(spec)._key)

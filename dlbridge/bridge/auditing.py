@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from dlbridge import _capsule
 from dlbridge.bridge.decisions import Decision
 
 
@@ -106,3 +107,6 @@ def is_strict() -> bool:
 
 def is_open() -> bool:
     return bool(_logs.get())
+
+
+_capsule.install(audits=_logs)

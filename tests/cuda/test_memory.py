@@ -125,7 +125,7 @@ def test_pinned_blocks_are_reused(gpu):
     assert len(addresses) == 1
     kept = [dl.asarray(np.zeros(1000), device="pinned") for _ in range(40)]
     del kept
-    assert gpu.counts.allocations == 16
+    assert gpu.counts.allocations == 8
 
 
 @on_stand_in
