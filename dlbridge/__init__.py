@@ -38,6 +38,7 @@ if _TYPE_CHECKING:
         vjp,
     )
     from dlbridge.eager.context import Context
+    from dlbridge.gradients import CapturedParameterWarning, as_function, as_module, wrap
     from dlbridge.ops import stop_gradient
     from dlbridge.ops._extending import register_gradient, register_op
     from dlbridge.ops._variables import Variable
@@ -63,6 +64,10 @@ _LAZY: dict[str, str] = {
     "stop_gradient": "dlbridge.ops",
     "value_and_grad": "dlbridge.autodiff",
     "vjp": "dlbridge.autodiff",
+    "CapturedParameterWarning": "dlbridge.gradients",
+    "as_function": "dlbridge.gradients",
+    "as_module": "dlbridge.gradients",
+    "wrap": "dlbridge.gradients",
 }
 """The public names of the later floors, and their modules, which are imported at first use."""
 
@@ -72,6 +77,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BridgeError",
+    "CapturedParameterWarning",
     "Context",
     "CopyRequiredError",
     "ForwardAccumulator",
@@ -82,6 +88,8 @@ __all__ = [
     "Stream",
     "Tensor",
     "Variable",
+    "as_function",
+    "as_module",
     "asarray",
     "audit",
     "check_gradients",
@@ -104,6 +112,7 @@ __all__ = [
     "trace",
     "value_and_grad",
     "vjp",
+    "wrap",
 ]
 
 

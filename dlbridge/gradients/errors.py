@@ -1,0 +1,27 @@
+"""What can go wrong in a wrapped call."""
+
+from dlbridge.errors import BridgeError
+
+
+class GradientError(BridgeError, RuntimeError):
+    """Going on would give a wrong result or a wrong gradient."""
+
+
+class NoDerivativeError(BridgeError, NotImplementedError):
+    """A transform that this function, or this framework, does not have."""
+
+
+class OutputError(BridgeError, ValueError):
+    """The results of a function cannot be told ahead, or are not as they were told."""
+
+
+class CapturedParameterWarning(UserWarning):
+    """A wrapped function uses trainable parameters that are not among its arguments.
+
+    They get no gradient. To train them, pass them as arguments, as `dl.as_function` does. To keep
+    them fixed, freeze them or filter this warning.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", dl.CapturedParameterWarning)
+    """

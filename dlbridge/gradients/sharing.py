@@ -1,0 +1,86 @@
+"""Handing results back without leaving two arrays on one memory."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+from dlbridge._capsule import Tensor, to
+from dlbridge.bridge import auditing
+from dlbridge.gradients.shapes import Spec
+from dlbridge.tensors import summary
+
+
+def note_copy(reason: str, spec: Spec | Tensor, target: str) -> None:
+    """Tells the open audits of a copy that was not made by `to`."""
+    if auditing.is_open():
+        nbytes = spec.dtype.itemsize
+        for size in spec.shape:
+            nbytes *= size
+        auditing.record((reason,), nbytes, summary(spec.dtype, spec.shape), target)
+
+
+def sent_home(results: list[Any], given: Any, received: Any) -> list[Any]:
+    """If an operand had to leave its device, as for NumPy, the results make the way back."""
+    home = to(given, "dlbridge").device
+    if home.type == "cpu" or to(received, "dlbridge").device.type != "cpu":
+        return results
+    return [to(x, "dlbridge", device=home) for x in results]
+
+
+class _Taken:
+    """Ranges of addresses, sorted and apart from each other."""
+
+    def __init__(self) -> None:
+        self.starts: list[int] = []
+        self.ends: list[int] = []
+
+    def claim(self, tensor: Tensor) -> bool:
+        """Adds a tensor's range, and says whether all of it was free."""
+        if not tensor.size:
+            return True
+        start = tensor.data_ptr
+        itemsize = tensor.dtype.itemsize
+        end = start + itemsize
+        for size, stride in zip(tensor.shape, tensor.strides, strict=True):
+            if stride < 0:
+                start += (size - 1) * stride * itemsize
+            else:
+                end += (size - 1) * stride * itemsize
+        first, last = bisect_right(self.ends, start), bisect_right(self.starts, end - 1)
+        if first < last:
+            start, end = min(start, self.starts[first]), max(end, self.ends[last - 1])
+        self.starts[first:last], self.ends[first:last] = [start], [end]
+        return first == last
+
+
+def unaliased(results: Sequence[Any], operands: Sequence[Any], target: str) -> list[Any]:
+    """`results` for a framework that writes in place, each on memory of its own.
+
+    A function may return its argument, and the derivative of `a + b` is one cotangent twice. The
+    caller takes them for new arrays: it would add to one gradient and change the other.
+    """
+    taken = _Taken()
+    for operand in operands:
+        taken.claim(to(operand, "dlbridge"))
+    handed = []
+    for result in results:
+        tensor = to(result, "dlbridge")
+        if taken.claim(tensor) and not _repeats(tensor):
+            handed.append(to(tensor, target))
+        else:
+            handed.append(to(tensor, target, copy=True))
+    return handed
+
+
+def _repeats(tensor: Tensor) -> bool:
+    strides = tensor.strides
+    return 0 in strides and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
+
+
+def is_held(values: list[Any], index: int, by: int = 0) -> bool:
+    """Whether more than the list itself, and `by` others, refer to one of its items."""
+    alone = [object()]
+    return sys.getrefcount(values[index]) > sys.getrefcount(alone[0]) + by

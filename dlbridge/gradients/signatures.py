@@ -1,0 +1,159 @@
+"""A wrapped function, for one structure of arguments and one set of static values."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dlbridge.bridge import auditing
+from dlbridge.errors import BridgeError, type_name
+from dlbridge.gradients import shapes, trees
+from dlbridge.gradients.errors import CapturedParameterWarning, GradientError, OutputError
+from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
+from dlbridge.gradients.shapes import Description, Spec
+from dlbridge.gradients.trees import Structure
+
+if TYPE_CHECKING:
+    from dlbridge.gradients.systems.base import Callee
+
+_DESCRIPTIONS_KEPT = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `wrap`."""
+
+    function: Callable[..., Any]
+    callee: Callee
+    outputs: Any
+    vjp: Callable[..., Any] | None
+    verify: bool
+
+
+class Signature:
+    def __init__(
+        self, options: Options, structure: Structure, fixed: Places, count: int, compiles: bool
+    ) -> None:
+        self.options, self.callee, self.structure = options, options.callee, structure
+        self.title = getattr(options.function, "__name__", None) or type_name(options.function)
+        self.constant_places = fixed
+        self.operand_places = tuple(index for index in range(count) if index not in fixed)
+        self.operand_count = len(self.operand_places)
+        self.compiles = compiles
+        """Whether it is worth compiling what is derived from it."""
+        self.notes: dict[Any, Any] = {}
+        """For the callee: what it has learnt about the function."""
+        self.results: Structure = trees.LEAF
+        """The structure of the results, as last seen or inferred."""
+        self.promised: list[Structure] = []
+        """The structures that callers have been told while tracing."""
+        self.warns = True
+        self.forward = Forward(self)
+        self._described: dict[Any, Description] = {}
+
+    def arguments(self, constants: Sequence[Any], operands: Sequence[Any]) -> Any:
+        """The `args` and `kwargs` of the function."""
+        if constants:
+            leaves = place(operands, self.operand_places, [*constants, *operands])
+            operands = place(constants, self.constant_places, leaves)
+        return trees.unflatten(self.structure, operands)
+
+    def invoke(self, constants: Sequence[Any], operands: Sequence[Any]) -> Outputs:
+        args, kwargs = self.arguments(constants, operands)
+        result = self.options.function(*args, **kwargs)
+        arrays: list[Any] = []
+        structure = trees.flatten(result, self.callee.is_result, arrays)
+        del result, args, kwargs, operands  # `adopt` asks who else holds an array
+        arrays = self.callee.adopt(arrays)
+        for promised in self.promised if self.options.outputs is not None else ():
+            # `outputs=` may spell a structure in another way: a list for a tuple, or sorted keys.
+            if structure != promised and (order := trees.arrange(structure, promised)) is not None:
+                arrays, structure = pick(arrays, order), promised
+        self.results = structure
+        return arrays, structure
+
+    def describe(self, constants: Sequence[Any], operands: Sequence[Spec]) -> Description:
+        """The results for such operands, without them."""
+        if shapes.is_concrete(operands):
+            key = (*operands, *[(x.shape, x.dtype) for x in constants])
+            if key not in self._described:
+                if len(self._described) >= _DESCRIPTIONS_KEPT:
+                    self._described.clear()
+                self._described[key] = self._describe(constants, operands)
+            description = self._described[key]
+        else:
+            description = self._describe(constants, operands)
+        self.results = description[1]
+        if self.results not in self.promised:
+            self.promised.append(self.results)
+        return description
+
+    def forget_shapes(self) -> None:
+        """A new trace must infer again: the function may depend on something that has changed."""
+        self._described.clear()
+
+    def _describe(self, constants: Sequence[Any], operands: Sequence[Spec]) -> Description:
+        declared = self.options.outputs
+        if declared is None:
+            return self._infer(constants, operands)
+        if callable(declared):
+            args, kwargs = self.arguments(constants, operands)
+            declared = declared(*args, **kwargs)
+        leaves: list[Any] = []
+        structure = trees.flatten(declared, shapes.looks_like_array, leaves)
+        if not leaves:
+            raise OutputError(
+                f"outputs= of {self.title} gives {declared!r}, which describes no array. Give an "
+                "object with .shape and .dtype for each, such as an example array."
+            )
+        return [shapes.spec_of(leaf) for leaf in leaves], structure
+
+    def _infer(self, constants: Sequence[Any], operands: Sequence[Spec]) -> Description:
+        try:
+            return self.callee.describe(self, constants, operands)
+        except (BridgeError, Warning):
+            raise
+        except Exception as error:
+            raise OutputError(
+                f"cannot infer the results of {self.title} for {list(operands)}: without real "
+                f"data it raised {type_name(error)}: {error}\nIf it needs real data, describe "
+                "its results with dl.wrap(..., outputs=)."
+            ) from error
+
+    def check_results(
+        self, outputs: Sequence[Any], structure: Structure | None, expected: Sequence[Spec]
+    ) -> None:
+        fits = len(outputs) == len(expected) and all(map(shapes.fits, outputs, expected))
+        if fits and (structure is None or structure in self.promised):
+            return
+        found = [shapes.spec_of(x) for x in outputs]
+        if structure is not None:
+            found = trees.unflatten(structure, found)
+            expected = trees.unflatten(self.promised[-1], [*expected, *[None] * len(outputs)])
+        raise OutputError(
+            f"{self.title} returned {found}, but it was traced as returning {expected}. Under a "
+            "trace, shapes and all values that are no arrays must not depend on the data. Return "
+            "arrays of a fixed shape, and describe them with dl.wrap(..., outputs=) if need be."
+        )
+
+    def drift_error(self) -> GradientError:
+        return GradientError(
+            f"{self.title} was run again for its derivative and gave other results, so the "
+            "derivative would be wrong. It draws random numbers that cannot be replayed, or reads "
+            "something that has changed since. Pass the seed or that value as an argument. If the "
+            "difference is only rounding, use dl.wrap(..., verify=False)."
+        )
+
+    def warn_of_captured(self, parameters: Sequence[Any], advice: str) -> None:
+        if not (parameters and self.warns):
+            return
+        shown = ", ".join(str(shapes.spec_of(x)) for x in parameters[:4])
+        warnings.warn(
+            f"{self.title} uses trainable parameters that are not its arguments ({shown}"
+            f"{', ...' * (len(parameters) > 4)}). They will get no gradient. {advice}.",
+            CapturedParameterWarning,
+            stacklevel=auditing.caller()[2],
+        )
+        self.warns = False

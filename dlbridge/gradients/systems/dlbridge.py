@@ -1,0 +1,167 @@
+"""dlbridge's own tape. As the caller it gets an op with a derivative in both modes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from dlbridge import _capsule, ops
+from dlbridge._capsule import Tensor, to
+from dlbridge.autodiff import ForwardAccumulator, GradientTape
+from dlbridge.devices import Device
+from dlbridge.eager import scope
+from dlbridge.eager.dispatch import CheckedOp, Op, proceed
+from dlbridge.eager.specs import alias
+from dlbridge.gradients import shapes, sharing
+from dlbridge.gradients.programs import Call, Outputs, Places, Trail, pick, place
+from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+from dlbridge.ops._derivatives import Derivative, Params
+from dlbridge.ops._variables import Variable
+
+if TYPE_CHECKING:
+    from dlbridge.gradients.signatures import Signature
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return shapes.is_inexact(x.dtype)
+
+
+# As the callee.
+
+
+class _Captures(scope.Interceptor):
+    """Notes the trainable variables that a function computes with."""
+
+    def __init__(self) -> None:
+        self.variables: dict[int, Variable] = {}
+
+    def intercept(
+        self, op: Op, operands: tuple[Any, ...], params: Params, device: Device, rest: scope.Chain
+    ) -> Any:
+        self.variables.update((id(x), x) for x in operands if isinstance(x, Variable))
+        return proceed(op, operands, params, device, rest)
+
+
+class DlbridgeCallee(Callee):
+    name = "dlbridge"
+    xp = ops
+
+    def receive(self, x: Any) -> Any:
+        tensor = to(x, "dlbridge")
+        return _capsule.with_traits(tensor, tensor._traits | _capsule.TRAIT_IMMUTABLE)
+
+    def follows(self, x: Any) -> bool:
+        return scope.is_followed(x)
+
+    def adopt(self, results: list[Any]) -> list[Any]:
+        copies = [ops.asarray(x, copy=True) if isinstance(x, Variable) else x for x in results]
+        return super().adopt(copies)
+
+    def cast(self, x: Any, like: Any) -> Any:
+        return x if x.dtype is like.dtype else ops.astype(x, like.dtype)
+
+    def any_drifted(self, pairs: Any) -> Any:
+        with scope.Using(None):
+            return super().any_drifted(pairs)
+
+    def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
+        return scope.Using(None)  # out of sight of any tape or trace further up the stack
+
+    def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
+        if not signature.warns or signature.notes.get("checked"):
+            return signature.invoke(constants, operands)
+        captures = _Captures()
+        with scope.Using(scope.inserted(scope.current.get().chain, captures)):
+            outputs = signature.invoke(constants, operands)
+        signature.warn_of_captured(
+            [x for x in captures.variables.values() if x.trainable and _is_inexact(x)],
+            "To train them, pass their values as arguments. To keep them fixed, make them with "
+            "trainable=False",
+        )
+        signature.notes["checked"] = True
+        return outputs
+
+    def record(self, function: Function, operands: Arrays, wrt: Places) -> Recorded:
+        sources = [ops.identity(x) for x in pick(operands, wrt)]
+        with GradientTape(persistent=True, watch_variables=False) as tape:
+            tape.watch(sources)
+            outputs, structure = function(*place(sources, wrt, operands))
+
+        def pull(of: Places, cotangents: Arrays) -> list[Any]:
+            targets = pick(outputs, of)
+            return list(tape.gradient(targets, sources, list(cotangents), unconnected="zero"))
+
+        return outputs, structure, Pullback(pull, operands)
+
+    def jvp(
+        self, function: Function, operands: Arrays, wrt: Places, of: Places, tangents: Arrays
+    ) -> list[Any]:
+        primals = [ops.identity(x) for x in pick(operands, wrt)]
+        with ForwardAccumulator(primals, list(tangents)) as accumulator:
+            outputs, _ = function(*place(primals, wrt, operands))
+        return [*accumulator.jvp(pick(outputs, of), unconnected="zero"), outputs[-1]]
+
+
+CALLEE = DlbridgeCallee()
+
+
+# As the caller.
+
+
+class _Rules(Derivative):
+    def __init__(self, call: Call, trail: Trail) -> None:
+        self.call, self.trail = call, trail
+
+    def saves(self, wanted: tuple[bool, ...]) -> Sequence[bool]:
+        """The callee shares all of them, so a write to any has to be caught."""
+        return [True] * (len(wanted) + 1)
+
+    def _residuals(self, operands: Arrays, outputs: Arrays) -> list[Any]:
+        return self.call.residuals(operands, [ops.stop_gradient(y) for y in outputs])
+
+    def vjp(self, g: Any, y: Any, operands: Any, params: Params, wanted: Any) -> Sequence[Any]:
+        of = tuple(index for index, x in enumerate(y) if _is_inexact(x))
+        wrt = tuple(index for index, want in enumerate(wanted) if want)
+        nothing, pullback = [None] * len(operands), self.trail.pullback
+        if pullback is None or any(scope.active()):
+            operands = [*self._residuals(operands, y), *pick(g, of)]
+            return place(apply(self.call.vjp(wrt, of), operands, Trail()), wrt, nothing)
+        if len(of) > 1:  # the tape gives zeros for unused outputs, whose slope may be infinite
+            of = tuple(index for index in of if ops.any(g[index] != 0)) or of[:1]
+        seeds = pick(g, of)
+        pulled = self.call.pull(pullback, of, seeds)
+        gradients = sharing.unaliased(pulled, [*operands, *y, *seeds], "dlbridge")
+        return place(gradients, self.trail.wrt, nothing)
+
+    def jvp(self, op: Op, tangents: Any, y: Any, operands: Any, params: Params) -> Any:
+        of = tuple(index for index, x in enumerate(y) if _is_inexact(x))
+        wrt = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
+        operands = [*self._residuals(operands, y), *pick(tangents, wrt)]
+        return place(apply(self.call.jvp(wrt, of), operands, Trail()), of, [None] * len(y))
+
+
+def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
+    tapes = [member for member in scope.active() if member.rank == scope.REVERSE]
+    trail.wrt = tuple(i for i, x in enumerate(operands) if any(t.follows(x) for t in tapes))
+    links = [trail]
+    """Emptied when this returns. A kernel that runs later is part of a trace, or was queued."""
+
+    def specs(*tensors: Any) -> list[shapes.Spec]:
+        return call.specs([shapes.spec_of(x)._replace(device=str(x.device)) for x in tensors])
+
+    def kernel(_: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with scope.Using(None):
+            views = [alias(x) for x in tensors]
+            outputs = call.run(views, links[0]) if links else call.run_traced(views, specs(*views))
+            return tuple(sharing.unaliased(outputs, views, "dlbridge"))
+
+    def rule(*tensors: Any) -> list[tuple[Any, ...]]:
+        return [(spec.shape, spec.dtype) for spec in specs(*tensors)]
+
+    title = call.program.signature.title
+    op = CheckedOp(title, kernel, rule, _Rules(call, trail), kind="direct", listed=False)
+    try:
+        return list(op(*operands))
+    finally:
+        links.clear()

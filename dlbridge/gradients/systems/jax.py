@@ -1,0 +1,367 @@
+"""JAX. As the caller it gets a primitive with jvp, transpose and batching rules."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from dlbridge._capsule import to
+from dlbridge.errors import PrecisionWarning
+from dlbridge.gradients import shapes
+from dlbridge.gradients.programs import Call, Jvp, Outputs, Places, Program, Trail, Vjp, pick, place
+from dlbridge.gradients.shapes import Description, Spec
+from dlbridge.gradients.systems import array_framework, jax_compiled
+from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+
+if TYPE_CHECKING:
+    from dlbridge.gradients.signatures import Signature
+
+
+def _is_inexact(x: Any) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+
+
+def _conjugated(arrays: Arrays) -> list[Any]:
+    """JAX transposes where the others take the adjoint. This goes on both sides of either."""
+    return [jnp.conj(x) if x.dtype.kind == "c" else x for x in arrays]
+
+
+# As the callee.
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _Static:
+    """Carries any value out of a jitted function, and into the next."""
+
+    value: Any
+
+
+@lru_cache(maxsize=None, typed=True)
+def _needs_x64(dtype: Any) -> bool:
+    return str(getattr(dtype, "name", dtype)).endswith(("float64", "complex128"))
+
+
+def _restricted(
+    function: Function, operands: Arrays, wrt: Places, of: Places
+) -> Callable[..., Any]:
+    """A function from the operands `wrt` to the outputs `of`, with the flag on the side."""
+
+    def restricted(*chosen: Any) -> Any:
+        outputs, _ = function(*place(chosen, wrt, operands))
+        return pick(outputs, of), outputs[-1]
+
+    return restricted
+
+
+def _evaluate(program: Program, constants: Arrays, *operands: Any) -> Any:
+    outputs, structure = program.evaluate(constants, *operands)
+    return outputs, _Static(structure)
+
+
+def _linearize(program: Program, wrt: Places, constants: Arrays, *operands: Any) -> Any:
+    """The outputs, the residuals that are not operands, and what `_transpose` needs besides."""
+
+    def function(*chosen: Any) -> Any:
+        outputs, structure = program.evaluate(constants, *place(chosen, wrt, operands))
+        of = [index for index, x in enumerate(outputs) if _is_inexact(x)]
+        rest = [None if index in of else x for index, x in enumerate(outputs)]
+        return {index: outputs[index] for index in of}, (rest, _Static(structure))
+
+    inexact, linear, (rest, structure) = jax.linearize(function, *pick(operands, wrt), has_aux=True)
+    residuals, treedef = jax.tree.flatten(linear)
+    # XLA would copy an operand that is returned.
+    places = {id(x): index for index, x in enumerate(operands)}
+    sources = [places.get(id(x)) for x in residuals]
+    own = [x for x, source in zip(residuals, sources, strict=True) if source is None]
+    outputs = [inexact.get(index, x) for index, x in enumerate(rest)]
+    return outputs, own, _Static((structure.value, treedef, sources, wrt))
+
+
+def _transpose(of: Places, plan: _Static, own: Arrays, operands: Arrays, cotangents: Arrays) -> Any:
+    """Unlike the pullback of `jax.vjp`, this needs no zeros for the other outputs. Those would
+    make NaN of the gradient wherever an unused output has an infinite slope."""
+    _, treedef, sources, wrt = plan.value
+    rest = iter(own)
+    linear = treedef.unflatten([next(rest) if i is None else operands[i] for i in sources])
+    transposed = jax.linear_transpose(lambda *t: pick(linear(*t), of), *pick(operands, wrt))
+    return _conjugated(transposed(_conjugated(cotangents)))
+
+
+_compiled_transpose = jax.jit(_transpose, static_argnums=0)
+
+
+class JaxCallee(Callee):
+    name = "jax"
+    xp = jnp
+
+    def follows(self, x: Any) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
+    def constant(self, x: Any) -> Any:
+        if array_framework(x) == "numpy" and x.dtype.kind in "fc" and x.ndim:
+            # Rounded as JAX itself rounds a NumPy argument.
+            return to(x, "jax", copy=True, dtype=jax.dtypes.canonicalize_dtype(x.dtype))
+        return super().constant(x)
+
+    def cast(self, x: Any, like: Any) -> Any:
+        return x if x.dtype == like.dtype else x.astype(like.dtype)
+
+    def is_set(self, flags: Any) -> bool:
+        return bool(np.asarray(flags).any())
+
+    def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
+        for x in operands:
+            if _needs_x64(x.dtype):
+                scope: AbstractContextManager[Any] = jax.enable_x64(True)
+                return scope
+        return nullcontext()
+
+    def _compiles(self, program: Program) -> bool:
+        """Only a jitted function is known to be traceable, and to read no Python state."""
+        signature = program.signature
+        if "jitted" not in signature.notes:  # a protocol, and slow to ask
+            signature.notes["jitted"] = isinstance(signature.options.function, jax.stages.Wrapped)
+        return bool(signature.compiles and signature.notes["jitted"])
+
+    def _prepared(self, program: Program, function: Callable[..., Any], *arguments: Any) -> Any:
+        key = function, arguments
+        if key not in program.notes:
+            bound = partial(function, program, *arguments)
+            program.notes[key] = jax.jit(bound) if self._compiles(program) else bound
+        return program.notes[key]
+
+    def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
+        # Dispatch is asynchronous, and the caller may write to the operands once this returns.
+        # Reading the outputs, as every caller does next, waits for them.
+        outputs, structure = self._prepared(program, _evaluate)(constants, *operands)
+        return outputs, structure.value
+
+    def keep(self, program: Program, constants: Arrays, operands: Arrays, wrt: Places) -> Recorded:
+        outputs, own, plan = self._prepared(program, _linearize, wrt)(constants, *operands)
+        compiles = self._compiles(program)
+        if not compiles:  # one computation for each residual, which reading does not wait for
+            jax.block_until_ready(own)
+        transpose = _compiled_transpose if compiles else _transpose
+
+        def pull(of: Places, cotangents: Arrays) -> list[Any]:
+            cotangents = list(map(self.cast, cotangents, pick(outputs, of)))
+            return list(transpose(of, plan, own, operands, cotangents))
+
+        def reads(index: int) -> bool:
+            pointers = {x.unsafe_buffer_pointer() for x in own if isinstance(x, jax.Array)}
+            return outputs[index].unsafe_buffer_pointer() in pointers
+
+        return outputs, plan.value[0], Pullback(pull, operands, reads)
+
+    def vjp(
+        self, program: Vjp, constants: Arrays, operands: Arrays, cotangents: Arrays
+    ) -> list[Any]:
+        function = partial(program.parent.evaluate, constants)
+        restricted = _restricted(function, operands, program.wrt, program.of)
+        outputs, pullback, flag = jax.vjp(restricted, *pick(operands, program.wrt), has_aux=True)
+        cotangents = list(map(self.cast, cotangents, outputs))
+        return [*_conjugated(pullback(_conjugated(cotangents))), flag]
+
+    def jvp(
+        self, function: Function, operands: Arrays, wrt: Places, of: Places, tangents: Arrays
+    ) -> list[Any]:
+        primals = pick(operands, wrt)
+        tangents = list(map(self.cast, tangents, primals))
+        restricted = _restricted(function, operands, wrt, of)
+        _, pushed, flag = jax.jvp(restricted, primals, tangents, has_aux=True)
+        return [*pushed, flag]
+
+    def vmap(
+        self, program: Program, function: Function, operands: Arrays, mapped: Places
+    ) -> Outputs:
+        def row(*rows: Any) -> Any:
+            outputs, structure = function(*place(rows, mapped, operands))
+            return outputs, _Static(structure)
+
+        outputs, structure = jax.vmap(row)(*pick(operands, mapped))
+        return outputs, structure.value
+
+    def describe(
+        self, signature: Signature, constants: Arrays, operands: Sequence[Spec]
+    ) -> Description:
+        if not shapes.is_concrete(operands):
+            symbols = jax_compiled.Symbols()
+            try:
+                specs, structure = self._trace(signature, constants, symbols.encode(operands))
+                return symbols.decode(specs), structure
+            except Exception:  # it needs numbers for its sizes; a real fault recurs below
+                pass
+        return super().describe(signature, constants, operands)
+
+    def probe(
+        self, signature: Signature, constants: Arrays, operands: Sequence[Spec]
+    ) -> Description:
+        try:
+            return self._trace(signature, constants, operands)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at values
+            return super().probe(signature, constants, operands)
+
+    def _trace(
+        self, signature: Signature, constants: Arrays, operands: Sequence[Spec]
+    ) -> Description:
+        with self.scope(operands):
+            abstract = [jax.ShapeDtypeStruct(x.shape, _held_as(x)) for x in operands]
+            function = partial(_evaluate, signature.forward, constants)
+            outputs, structure = jax.eval_shape(function, *abstract)
+        return [shapes.spec_of(x) for x in outputs], structure.value
+
+
+CALLEE = JaxCallee()
+
+
+# As the caller.
+
+_call_p = Primitive("dlbridge_call")
+_call_p.multiple_results = True
+
+
+class _Link:
+    """Joins a binding of the primitive to its evaluation, if that happens before `bind` returns.
+
+    An equation that was staged may be evaluated later, many times, and must not use it then.
+    """
+
+    def __init__(self, trail: Trail | None = None, pullback: Pullback | None = None) -> None:
+        self.trail, self.pullback = trail, pullback
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def _bind(
+    call: Call, operands: Arrays, trail: Trail, pullback: Pullback | None = None
+) -> list[Any]:
+    link = _Link(trail, pullback)
+    try:
+        return list(_call_p.bind(*operands, call=call, link=link))
+    finally:
+        link.trail = None
+
+
+def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
+    for x in operands:
+        if not isinstance(x.dtype, np.dtype):
+            to(jnp.zeros((), x.dtype), "dlbridge")  # raises, and says what to do with a key
+    call.program.signature.forget_shapes()
+    return _bind(call, operands, trail)
+
+
+def _held_as(spec: Spec) -> Any:
+    return jax.dtypes.canonicalize_dtype(spec.dtype.dtype)
+
+
+def _specs(avals: Arrays) -> list[Spec]:
+    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    return [shapes.spec_of(aval)._replace(device=device) for aval in avals]
+
+
+def _run(*operands: Any, call: Call, link: _Link) -> list[Any]:
+    operands = tuple(x if isinstance(x, jax.Array) else jnp.asarray(x) for x in operands)
+    if link.trail is None and call.program.is_forward:  # staged, and evaluated without XLA
+        outputs = call.run_traced(operands, call.specs(_specs(operands)))
+    else:
+        outputs = call.run(operands, link.trail or Trail())
+    return [to(x, "jax") for x in outputs]
+
+
+def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
+    with jax.core.eval_context():  # the callee may use JAX in turn, and must then compute
+        specs = call.specs(_specs(avals))
+    for spec in specs:
+        if shapes.is_inexact(spec.dtype) and spec.dtype != _held_as(spec):
+            warnings.warn(
+                f"{call.program.signature.title} returns {spec}, which is rounded to "
+                f"{_held_as(spec)} because jax_enable_x64 is off. Cast it, or turn x64 on.",
+                PrecisionWarning,
+                stacklevel=2,
+            )
+    return [jax.core.ShapedArray(spec.shape, _held_as(spec)) for spec in specs]
+
+
+def _lower(context: Any, *operands: Any, call: Call, link: _Link) -> Any:
+    call.check()
+    staged = jax_compiled.callback(
+        call, context.avals_out, "cuda" in context.module_context.platforms
+    )
+    return mlir.lower_fun(staged, multiple_results=True)(context, *operands)
+
+
+def _jvp(primals: Arrays, tangents: Arrays, *, call: Call, link: _Link) -> Any:
+    wrt = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero and _is_inexact(t))
+    trail = Trail(wrt)
+    outputs = _bind(call, primals, trail)
+    if link.trail is not None:
+        link.trail.structure = trail.structure
+    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
+    of = tuple(index for index, x in enumerate(outputs) if _is_inexact(x))
+    if not (wrt and of):
+        return outputs, zeros
+    residuals = call.residuals(primals, jax.lax.stop_gradient(outputs))
+    # A pullback is for these very operands, so it is of no use where an outer transform has them.
+    pullback = None if _is_traced(primals) else trail.pullback
+    pushed = _bind(call.jvp(wrt, of), [*residuals, *pick(tangents, wrt)], Trail(), pullback)
+    return outputs, place(pushed, of, zeros)
+
+
+def _transpose_call(cotangents: Arrays, *operands: Any, call: Call, link: _Link) -> list[Any]:
+    linear = tuple(index for index, x in enumerate(operands) if ad.is_undefined_primal(x))
+    of = tuple(index for index, x in enumerate(cotangents) if type(x) is not ad.Zero)
+    nothing = [None] * len(operands)
+    if not of:
+        return nothing
+    cotangents = _conjugated([jnp.asarray(x) for x in pick(cotangents, of)])
+    program = call.program
+    if isinstance(program, Jvp) and linear[0] >= (count := len(operands) - len(program.wrt)):
+        chosen, of = [index - count for index in linear], tuple(pick(program.of, of))
+        if link.pullback and not _is_traced(cotangents):
+            pulled = pick(call.pull(link.pullback, of, cotangents), chosen)
+            gradients = [to(x, "jax") for x in pulled]
+        else:
+            vjp = Call(program.parent, call.constants).vjp(tuple(pick(program.wrt, chosen)), of)
+            gradients = _bind(vjp, [*operands[:count], *cotangents], Trail())
+    else:  # the transpose of a linear function is its vjp at any point
+        zeros = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in pick(operands, linear)]
+        point = place(zeros, linear, operands)
+        gradients = _bind(call.vjp(linear, of), [*point, *cotangents], Trail())
+    return place(_conjugated(gradients), linear, nothing)
+
+
+def _is_traced(arrays: Arrays) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call, link: _Link) -> Any:
+    shared = tuple(index for index, axis in enumerate(axes) if axis is None)
+    moved = [
+        jnp.moveaxis(x, axis, 0) if axis else x for x, axis in zip(operands, axes, strict=True)
+    ]
+    trail = Trail()
+    outputs = _bind(call.batched(shared), moved, trail)
+    if link.trail is not None:
+        link.trail.structure = trail.structure
+    return outputs, [0] * len(outputs)
+
+
+_call_p.def_impl(_run)
+_call_p.def_abstract_eval(_abstract)
+mlir.register_lowering(_call_p, _lower, cacheable=False)
+ad.primitive_jvps[_call_p] = _jvp
+ad.primitive_transposes[_call_p] = _transpose_call
+batching.primitive_batchers[_call_p] = _batch
+jax_compiled.never_rematerialize(_call_p)

@@ -1,0 +1,282 @@
+"""TensorFlow. As the caller it gets a `custom_gradient`, around a `py_function` in a graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import record  # nothing public pauses or asks all tapes
+from tensorflow.python.ops import control_flow_util
+
+from dlbridge._capsule import to
+from dlbridge.errors import UnsupportedError
+from dlbridge.gradients import shapes
+from dlbridge.gradients.errors import GradientError, OutputError
+from dlbridge.gradients.programs import Call, Outputs, Places, Trail, pick, place
+from dlbridge.gradients.shapes import Description, Spec
+from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+
+if TYPE_CHECKING:
+    from dlbridge.gradients.signatures import Signature
+
+_RANDOM_OP = re.compile(r"Random|Stateful(?!Partitioned)|Rng|(Parameterized)?Truncated|Multinomial")
+
+
+def _is_inexact(x: Any) -> bool:
+    return bool(x.dtype.is_floating or x.dtype.is_complex)
+
+
+def _dense(x: Any) -> Any:
+    """A variable's value, or the gradient of `tf.gather` as a tensor."""
+    return tf.convert_to_tensor(x) if isinstance(x, tf.IndexedSlices | tf.Variable) else x
+
+
+# As the callee.
+
+
+class _Survey(NamedTuple):
+    """What tracing a function shows. It is empty for one that runs only eagerly."""
+
+    description: Description | None = None
+    variables: Sequence[Any] = ()
+    random_op: str | None = None
+
+
+def _survey(signature: Signature, constants: Arrays, operands: Sequence[Spec]) -> _Survey:
+    structures = []
+
+    def function(*tensors: Any) -> list[Any]:
+        outputs, structure = signature.invoke(constants, tensors)
+        structures.append(structure)
+        return outputs
+
+    specs = [tf.TensorSpec(spec.shape, spec.dtype.name) for spec in operands]
+    try:
+        traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    except Exception:  # it looks at values; a real fault recurs when it is run
+        return _Survey()
+    graph = traced.graph.as_graph_def()
+    ops = [*graph.node, *[op for inner in graph.library.function for op in inner.node_def]]
+    random_op = next((op.op for op in ops if _RANDOM_OP.match(op.op)), None)
+    outputs = traced.structured_outputs
+    known = all(y.shape.is_fully_defined() for y in outputs)
+    description = ([shapes.spec_of(y) for y in outputs], structures[-1]) if known else None
+    return _Survey(description, traced.variables, random_op)
+
+
+@contextmanager
+def _restored(variables: Sequence[Any]) -> Iterator[None]:
+    """Undoes updates of state, such as batch norm's moving averages."""
+    with record.stop_recording():
+        saved = [(v, v.read_value()) for v in variables if not v.trainable]
+    try:
+        yield
+    finally:
+        with record.stop_recording():
+            for variable, value in saved:
+                variable.assign(value)
+
+
+@contextmanager
+def _able_to_record() -> Iterator[None]:
+    """TensorFlow may be further up the stack too, tracing, or with all tapes paused. A tape that
+    was opened during such a pause would record nothing, and give zeros."""
+    with nullcontext() if tf.executing_eagerly() else tf.init_scope():
+        paused = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+        try:
+            yield
+        finally:
+            if paused:
+                pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+class TensorFlowCallee(Callee):
+    name = "tensorflow"
+    xp = tf
+
+    def follows(self, x: Any) -> bool:
+        x = _dense(x)
+        return bool(tf.is_symbolic_tensor(x) or record.should_record_backprop([x]))
+
+    def is_result(self, x: Any) -> object:
+        return super().is_result(x) or _is_keras_variable(x)
+
+    def adopt(self, results: list[Any]) -> list[Any]:
+        return super().adopt([_dense(x.value if _is_keras_variable(x) else x) for x in results])
+
+    def cast(self, x: Any, like: Any) -> Any:
+        return x if x.dtype == like.dtype else tf.cast(x, like.dtype)
+
+    def peak(self, x: Any) -> Any:
+        return tf.reduce_max(abs(x))
+
+    def flag(self) -> Any:
+        return tf.constant(False)
+
+    def is_set(self, flags: Any) -> bool:
+        return bool(flags.numpy().any())
+
+    def any_drifted(self, pairs: Any) -> Any:
+        with record.stop_recording():
+            return super().any_drifted(pairs)
+
+    def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
+        return _able_to_record()
+
+    def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
+        if not signature.warns or signature.notes.get("checked"):
+            return signature.invoke(constants, operands)
+        with tf.GradientTape() as tape:
+            outputs = signature.invoke(constants, operands)
+        self._warn(signature, tape.watched_variables())
+        return outputs
+
+    def _warn(self, signature: Signature, variables: Sequence[Any]) -> None:
+        signature.warn_of_captured(
+            [variable for variable in variables if variable.trainable],
+            "To train them, pass their values as arguments. To keep them fixed, make them with "
+            "trainable=False",
+        )
+        signature.notes["checked"] = True
+
+    def rerun(
+        self, signature: Signature, constants: Arrays, operands: Arrays, state: Arrays
+    ) -> list[Any]:
+        if "survey" not in signature.notes:
+            specs = [shapes.spec_of(x) for x in operands]
+            signature.notes["survey"] = _survey(signature, constants, specs)
+        survey = signature.notes["survey"]
+        if survey.random_op and signature.options.verify:
+            raise GradientError(
+                f"this derivative has to run {signature.title} again, and TensorFlow cannot replay "
+                f"its {survey.random_op}. Use tf.random.stateless_*, with the seed as an argument."
+            )
+        with _restored(survey.variables):
+            return signature.invoke(constants, operands)[0]
+
+    def probe(
+        self, signature: Signature, constants: Arrays, operands: Sequence[Spec]
+    ) -> Description:
+        with self.scope(operands):
+            survey = signature.notes["survey"] = _survey(signature, constants, operands)
+            if survey.description:
+                self._warn(signature, survey.variables)
+                return survey.description
+            with _restored(survey.variables):
+                return super().probe(signature, constants, operands)
+
+    def record(self, function: Function, operands: Arrays, wrt: Places) -> Recorded:
+        sources = [tf.identity(x) for x in pick(operands, wrt)]
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            outputs, structure = function(*place(sources, wrt, operands))
+
+        def pull(of: Places, cotangents: Arrays) -> list[Any]:
+            targets = pick(outputs, of)
+            found = tape.gradient(targets, sources, list(map(self.cast, cotangents, targets)))
+            pairs = zip(found, sources, strict=True)
+            return [tf.zeros_like(x) if g is None else _dense(g) for g, x in pairs]
+
+        return outputs, structure, Pullback(pull, operands)
+
+
+def _is_keras_variable(x: Any) -> bool:
+    return type(x).__name__ == "Variable" and isinstance(getattr(x, "value", None), tf.Variable)
+
+
+CALLEE = TensorFlowCallee()
+
+
+# As the caller.
+
+
+def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
+    if call.program.is_forward:
+        call.program.signature.forget_shapes()
+    operands = [_dense(x) for x in operands]
+    for x in operands:
+        if not isinstance(x, tf.Tensor):
+            to(x, "dlbridge")  # raises, and says what to do with a sparse or ragged tensor
+    eager = tf.executing_eagerly()
+    wrt = tuple(
+        index
+        for index, x in enumerate(operands)
+        if _is_inexact(x) and (not eager or record.should_record_backprop([x]))
+    )
+    if eager and not record.could_possibly_record():
+        return _run(call, operands, trail)
+    if eager:
+        trail.wrt = wrt
+    # Outside custom_gradient, which would want gradients for any variables that the callee reads.
+    with record.stop_recording():
+        outputs = _run(call, operands, trail) if eager else None
+    every = tuple(index for index, x in enumerate(operands) if _is_inexact(x))
+
+    def differentiable(*tensors: Any) -> Any:
+        results = outputs if outputs is not None else _stage(call, tensors)
+
+        def backward(*cotangents: Any) -> list[Any]:
+            chosen = every if record.could_possibly_record() else wrt
+            return _gradients(call, tensors, results, chosen, trail.pullback, cotangents)
+
+        return results, backward
+
+    return list(tf.custom_gradient(differentiable)(*operands))
+
+
+def _run(call: Call, operands: Arrays, trail: Trail) -> list[Any]:
+    return [to(y, "tensorflow") for y in call.run(operands, trail)]
+
+
+def _gradients(
+    call: Call,
+    operands: Arrays,
+    outputs: Arrays,
+    wrt: Places,
+    pullback: Pullback | None,
+    cotangents: Arrays,
+) -> list[Any]:
+    of = tuple(i for i, y in enumerate(outputs) if _is_inexact(y) and cotangents[i] is not None)
+    nothing = [None] * len(operands)
+    if not (of and wrt):
+        return nothing
+    seeds = [_dense(x) for x in pick(cotangents, of)]
+    if pullback and tf.executing_eagerly() and not record.could_possibly_record():
+        if len(of) > 1:  # TensorFlow gives zeros for unused outputs, whose slope may be infinite
+            used = [i for i, x in enumerate(seeds) if tf.reduce_any(x != 0)] or [0]
+            of, seeds = tuple(pick(of, used)), pick(seeds, used)
+        return place([to(g, "tensorflow") for g in call.pull(pullback, of, seeds)], wrt, nothing)
+    residuals = call.residuals(operands, [tf.stop_gradient(y) for y in outputs])
+    return place(apply(call.vjp(wrt, of), [*residuals, *seeds], Trail()), wrt, nothing)
+
+
+def _stage(call: Call, operands: Arrays) -> list[Any]:
+    title = call.program.signature.title
+    if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        raise UnsupportedError(
+            f"cannot call {title} under tf.function(jit_compile=True): TensorFlow's XLA cannot "
+            "call Python. Leave out jit_compile."
+        )
+    if any(x.shape.rank is None for x in operands):
+        raise OutputError(
+            f"cannot trace {title} with a tensor of unknown rank. Give it one with tf.ensure_shape."
+        )
+    call.check()
+    with tf.init_scope():
+        specs = call.specs([shapes.spec_of(x) for x in operands])
+
+    def run(*tensors: Any) -> list[Any]:
+        with record.stop_recording():  # py_function opens a tape of its own
+            outputs = call.run_traced(tensors, specs)
+            return [to(y, "tensorflow", dtype=s.dtype) for y, s in zip(outputs, specs, strict=True)]
+
+    with record.stop_recording():  # or it keeps that tape for good, at every call
+        outputs = tf.py_function(run, operands, [tf.as_dtype(spec.dtype.name) for spec in specs])
+    for y, spec in zip(outputs, specs, strict=True):
+        y.set_shape(spec.shape)
+    return list(outputs)

@@ -1,0 +1,90 @@
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import dlbridge as dl
+from tests.gradients.kits import assert_close, values
+
+pytestmark = pytest.mark.filterwarnings("error::dlbridge.CapturedParameterWarning")
+X = values(4, 3)
+
+
+def test_module_as_a_function_with_tied_and_frozen_parameters():
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(
+        torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Tanh(), torch.nn.Linear(3, 3)
+    )
+    module[3].weight = module[0].weight
+    module[0].bias.requires_grad_(False)
+    twin = copy.deepcopy(module)
+    apply, parameters = dl.as_function(module, "jax")
+    assert list(parameters) == ["0.weight", "1.weight", "1.bias", "3.bias"]
+    assert not dl.shares_memory(parameters["3.bias"], module[3].bias.detach())
+
+    gradients = jax.jit(jax.grad(lambda p, x: (apply(p, x) ** 2).sum()))(parameters, X)
+    twin(torch.tensor(X)).square().sum().backward()
+    assert_close(gradients, {name: twin.get_parameter(name).grad for name in parameters}, 1e-3)
+    assert_close(dict(module.state_dict()), dict(twin.state_dict()))
+
+
+def test_parameters_that_do_not_fit_the_module():
+    apply, parameters = dl.as_function(torch.nn.Linear(3, 1), "jax")
+    with pytest.raises(dl.BridgeError, match="lack bias"):
+        apply({"weight": parameters["weight"]}, jnp.array(X))
+    with pytest.raises(dl.BridgeError, match="has no extra"):
+        apply({**parameters, "extra": jnp.ones(1)}, jnp.array(X))
+    with pytest.raises(dl.BridgeError, match=r"takes a torch\.nn\.Module"):
+        dl.as_function(torch.sin, "jax")
+
+
+def network(parameters, x):
+    for layer in parameters["layers"]:
+        x = jnp.tanh(x @ layer["w"] + layer["train"])
+    return x[:, parameters["order"]]
+
+
+def tree():
+    layers = [{"w": jnp.array(values(3, 3, seed=n)), "train": jnp.zeros(3)} for n in (0, 1)]
+    return {"layers": layers, "order": jnp.array([2, 0, 1])}
+
+
+def test_function_as_a_module():
+    parameters = tree()
+    module = dl.as_module(network, parameters, "jax")
+    names = ["order", "layers.0.w", "layers.0.train_", "layers.1.w", "layers.1.train_"]
+    assert list(module.state_dict()) == names
+    module(torch.tensor(X)).sum().backward()
+    expected = jax.grad(lambda layers: network({**parameters, "layers": layers}, X).sum())
+    found = jax.tree.map(lambda p: p.grad, module.parameter_tree()["layers"])
+    assert_close(found, expected(parameters["layers"]))
+
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert_close(parameters, tree())
+    loaded = dl.as_module(network, tree(), "jax")
+    loaded.load_state_dict(module.state_dict())
+    for other in (loaded, copy.deepcopy(module)):
+        assert torch.equal(other(torch.tensor(X)), module(torch.tensor(X)))
+    assert module.double()(torch.tensor(X).double()).dtype == torch.float64
+
+
+def test_module_is_pickled_and_keeps_tied_weights():
+    module = pickle.loads(pickle.dumps(dl.as_module(tf.multiply, np.float32([2, 3]), tf)))
+    assert module(torch.ones(2)).tolist() == [2, 3]
+    weight = jnp.ones(2)
+    tied = dl.as_module(lambda p, x: p[0] * p[1] * x, [weight, weight], "jax")
+    assert len(list(tied.parameters())) == 1
+
+
+def test_module_under_inductor():
+    module = dl.as_module(network, tree(), "jax")
+    torch.compiler.reset()
+    gradients = []
+    for run in (module, torch.compile(module, fullgraph=True)):
+        gradients.append(torch.autograd.grad(run(torch.tensor(X)).sum(), [*module.parameters()]))
+    assert_close(*gradients)

@@ -1,0 +1,420 @@
+"""The ways in which a hand-written bridge goes silently wrong.
+
+Complex numbers and second order are in test_directions.py.
+"""
+
+import copy
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import dlbridge as dl
+from tests.gradients.kits import (
+    Jax,
+    TensorFlow,
+    Torch,
+    assert_close,
+    callees_of,
+    callers_of,
+    values,
+)
+from tests.support import run_python
+
+pytestmark = pytest.mark.filterwarnings("error::dlbridge.CapturedParameterWarning")
+X = values(4, 3)
+
+# How a caller may take the value and the gradient of a sum: with a kept graph, or by a replay.
+WAYS = {
+    "jax": lambda f, x: jax.value_and_grad(lambda x: f(x).sum())(jnp.array(x)),
+    "jax.jit": lambda f, x: jax.jit(jax.value_and_grad(lambda x: f(x).sum()))(jnp.array(x)),
+    "jax.checkpoint": lambda f, x: jax.jit(
+        jax.value_and_grad(jax.checkpoint(lambda x: f(x).sum()))
+    )(jnp.array(x)),
+    "tf.function": lambda f, x: tf.function(taped, autograph=False)(f, tf.constant(x)),
+}
+ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+def taped(f, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.reduce_sum(f(x))
+    return y, tape.gradient(y, x)
+
+
+def leaf(x):
+    return torch.tensor(x, requires_grad=True)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_input_may_be_written_to_as_soon_as_the_call_returns(grad):
+    wrapped = dl.wrap(jax.jit(lambda x: (x @ x @ x).sum() + x.sum()), "jax")
+    for _ in range(10):
+        x = torch.ones(256, 256, requires_grad=grad)
+        y = wrapped(x)
+        x.detach().zero_()
+        assert y.item() == pytest.approx(256**4 + 256**2, rel=1e-3)
+
+
+@callees_of(Torch)
+@pytest.mark.parametrize("hooks", [False, True])
+def test_input_changed_before_backward(callee, hooks):
+    x = leaf(X) * 1
+    with torch.autograd.graph.save_on_cpu() if hooks else torch.enable_grad():
+        y = dl.wrap(lambda x: x * x, callee.name)(x)
+    x.mul_(10)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@callees_of(Torch)
+def test_output_that_the_gradient_reads_changed_before_backward(callee):
+    x = leaf(X)
+    y = dl.wrap(callee.exp, callee.name)(x)
+    y.mul_(10)
+    try:
+        y.sum().backward()
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)  # noqa: PT017
+    else:  # the callee kept a result of its own
+        assert_close(x.grad, 10 * np.exp(X))
+
+
+def test_output_that_the_gradient_does_not_read_may_be_changed():
+    x = leaf(X)
+    dl.wrap(jax.jit(lambda x: x * x - 0.25), "jax")(x).relu_().sum().backward()
+    assert_close(x.grad, 2 * X * (X > 0.5))
+
+
+@callees_of(Torch)
+def test_results_and_gradients_never_share_memory(callee):
+    a, b = leaf(values(16, 16)), leaf(values(16, 16))
+    first, second = dl.wrap(lambda a, b: (a, a), callee.name)(a, b)
+    assert len({a.data_ptr(), first.data_ptr(), second.data_ptr()}) == 3
+    cotangent = torch.ones(16, 16)
+    for _ in range(2):
+        dl.wrap(lambda a, b: a + b, callee.name)(a, b).backward(cotangent)
+    assert (a.grad == 2).all() and (b.grad == 2).all() and (cotangent == 1).all()
+
+
+@pytest.mark.parametrize("callee", [Jax, TensorFlow])
+def test_broadcast_cotangent_is_copied_and_audited(callee):
+    x = leaf(X)
+    with dl.audit() as log:
+        dl.wrap(callee.sin, callee.name)(x).sum().backward()
+    assert_close(x.grad, np.cos(X))
+    assert [(copy.reasons, copy.nbytes) for copy in log.copies] == [(("layout",), X.nbytes)]
+
+
+@ways
+def test_dropout_mask_is_the_same_in_both_passes(way):
+    wrapped = dl.wrap(torch.nn.Dropout(0.5), "torch")
+    x = values(256)
+    torch.manual_seed(0)
+    value, gradient = way(wrapped, x)
+    after = torch.rand(1)
+    torch.manual_seed(0)
+    mask = torch.nn.functional.dropout(torch.ones(256), 0.5).numpy()
+    assert_close([value, gradient], [(mask * x).sum(), mask])
+    assert torch.rand(1) == after
+
+
+def test_dropout_under_vmap_and_side_by_side():
+    wrapped = dl.wrap(torch.nn.Dropout(0.5), "torch")
+
+    def masks(x):
+        y, pullback = jax.vjp(lambda x: jax.vmap(wrapped)(x) + 4 * wrapped(x), x)
+        return y, pullback(x)[0]
+
+    y, gradient = jax.jit(masks)(jnp.ones((3, 4096)))
+    assert_close(gradient, y)
+    assert len(np.unique(y, axis=0)) == 3 and len(np.unique(y)) == 4
+
+
+@ways
+def test_batch_norm_statistics_are_updated_once(way):
+    norm = torch.nn.BatchNorm1d(3, affine=False)
+    twin = copy.deepcopy(norm)
+    _, gradient = way(dl.wrap(lambda x: norm(x).sin(), "torch"), X)
+    assert_close(gradient, Torch.first_grad(lambda x: twin(x).sin().sum(), leaf(X)), 1e-3)
+    assert_close(dict(norm.state_dict()), dict(twin.state_dict()))
+
+
+def test_functional_batch_norm_is_updated_once():
+    mean, variance = torch.zeros(3), torch.ones(3)
+    norm = lambda x: torch.nn.functional.batch_norm(x, mean, variance, training=True)  # noqa: E731
+    WAYS["jax.jit"](dl.wrap(norm, "torch"), X)
+    assert_close(mean, 0.1 * X.mean(0))
+
+
+def test_tensorflow_state_is_updated_once():
+    calls = tf.Variable(0, trainable=False)
+
+    def function(x):
+        calls.assign_add(1)
+        return tf.sin(x)
+
+    assert_close(WAYS["jax.jit"](dl.wrap(function, "tensorflow"), X)[1], np.cos(X))
+    assert calls.numpy() == 1
+
+
+def test_tensorflow_dropout_is_right_or_refused():
+    wrapped = dl.wrap(lambda x: tf.nn.dropout(x, 0.5), "tensorflow")
+    x = torch.ones(64, requires_grad=True)
+    y = wrapped(x)
+    y.sum().backward()
+    assert_close(x.grad, y)
+    with pytest.raises(dl.BridgeError, match="cannot replay its RandomUniform"):
+        torch.func.grad(lambda x: wrapped(x).sum())(x)
+
+
+@pytest.mark.parametrize("callee", [Jax, TensorFlow])
+def test_replay_that_gives_other_results_is_refused(callee):
+    rng = np.random.default_rng(0)
+
+    def noisy(x):
+        return x * callee.array(rng.random(X.shape, np.float32))
+
+    with pytest.raises(dl.BridgeError, match="gave other results"):
+        torch.func.grad(lambda x: dl.wrap(noisy, callee.name)(x).sum())(leaf(X))
+    unchecked = dl.wrap(noisy, callee.name, verify=False)
+    assert torch.func.grad(lambda x: unchecked(x).sum())(leaf(X)).shape == X.shape
+
+
+@ways
+@pytest.mark.parametrize(
+    "write",
+    [torch.nn.ReLU(inplace=True), lambda x: x.view(-1)[:].clamp_(min=0).view(4, 3)],
+    ids=["relu", "view"],
+)
+def test_callee_that_writes_to_its_argument(way, write):
+    value, gradient = way(dl.wrap(write, "torch"), X - 0.6)
+    assert_close([value, gradient], [np.maximum(X - 0.6, 0).sum(), 1.0 * (X > 0.6)])
+
+
+@callers_of(Torch)
+def test_callers_array_is_spared_a_write(caller):
+    x, wrapped = caller.array(X - 0.6), dl.wrap(torch.nn.ReLU(inplace=True), "torch")
+    for _ in range(2):
+        with dl.audit() as log:
+            y = wrapped(x)
+        assert_close([y, x], [np.maximum(X - 0.6, 0), X - 0.6])
+        assert [copy.reasons for copy in log.copies] == [("read_only",)]
+
+
+def test_write_that_starts_later():
+    dropout = torch.nn.Dropout(0.5, inplace=True).eval()
+    wrapped, x = dl.wrap(dropout, "torch"), jnp.ones(64)
+    wrapped(x)
+    dropout.train()
+    wrapped(x)
+    assert (x == 1).all()
+
+    writes = []
+    wrapped = dl.wrap(lambda x: x.add_(1) if writes else x + 1, "torch")
+    wrapped(x)
+    writes.append(True)
+    with pytest.raises(dl.BridgeError, match="wrote to an argument"):
+        wrapped(jnp.ones(64))
+
+
+def test_returned_parameter_is_not_shared_with_an_immutable_array():
+    weight = torch.ones(16, 16)
+    results = dl.wrap(lambda x: (weight, weight.T), "torch")(jnp.ones(1))
+    weight.zero_()
+    assert all((y == 1).all() for y in results)
+
+
+@ways
+def test_captured_torch_parameter_is_reported(way):
+    layer = torch.nn.Linear(3, 2)
+    with pytest.warns(dl.CapturedParameterWarning, match=r"float32\[2, 3\].*no gradient"):
+        _, gradient = way(dl.wrap(layer, "torch"), X)
+    assert_close(gradient[0], layer.weight.sum(0))
+    assert layer.weight.grad is None
+    way(dl.wrap(layer.requires_grad_(False), "torch"), X)
+
+
+@pytest.mark.parametrize("way", [WAYS["jax.jit"], lambda f, x: f(leaf(x))])
+def test_captured_tensorflow_variable_is_reported(way):
+    weight = tf.Variable([1.0, 2.0, 3.0])
+    with pytest.warns(dl.CapturedParameterWarning, match=r"float32\[3\]"):
+        way(dl.wrap(lambda x: x * weight, "tensorflow"), X)
+
+
+def test_captured_dlbridge_variable_is_reported():
+    weight = dl.Variable(np.float32([1, 2, 3]))
+    with pytest.warns(dl.CapturedParameterWarning, match=r"float32\[3\]"):
+        dl.wrap(lambda x: x * weight, "dlbridge")(leaf(X))
+
+
+def test_dlbridge_variable_assigned_before_the_gradient():
+    weight = dl.Variable(X.copy())
+    with dl.GradientTape(persistent=True) as tape:
+        y = dl.wrap(torch.square, "torch")(weight)
+    assert_close(tape.gradient(y, weight), 2 * X)
+    weight.assign(0.0)
+    with pytest.raises(dl.BridgeError, match="written to since"):
+        tape.gradient(y, weight)
+
+
+def test_dlbridge_callee_cannot_write_to_its_argument():
+    with pytest.raises(dl.BridgeError, match="read-only"):
+        dl.wrap(lambda x: x.__setitem__(0, 1.0), "dlbridge")(torch.zeros(2))
+
+
+def test_callees_own_array_that_wants_a_gradient_is_refused():
+    with pytest.raises(dl.BridgeError, match="being traced or differentiated"):
+        dl.wrap(torch.mul, "torch")(jnp.array(X), leaf(X))
+
+
+def test_gather_in_either_role():
+    rows = np.int32([0, 0, 2])
+    expected = np.float32([[2], [0], [1], [0]]) * np.cos(X)
+    wrapped = dl.wrap(lambda x, rows: tf.sin(tf.gather(x, rows)), "tensorflow")
+    assert_close(
+        Torch.first_grad(lambda x: wrapped(x, torch.tensor(rows)).sum(), leaf(X)), expected
+    )
+    sine = dl.wrap(jnp.sin, "jax")
+    assert_close(taped(lambda x: tf.gather(sine(x), rows), tf.constant(X))[1], expected)
+
+
+def test_sparse_gradient_of_an_embedding():
+    lookup = dl.wrap(lambda w, i: torch.nn.functional.embedding(i, w, sparse=True), "torch")
+    gradient = jax.grad(lambda w: lookup(w, jnp.array([1, 1])).sum())(jnp.array(X))
+    assert gradient[:, 0].tolist() == [0, 2, 0, 0]
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit])
+def test_float64_stays_float64_in_jax_with_x64_off(prepare):
+    x = leaf(np.float64([1 + 1e-12]))
+    y = dl.wrap(prepare(lambda x: (x - 1) ** 2), "jax")(x)
+    y.backward()
+    assert y.dtype == torch.float64 and not jax.config.jax_enable_x64
+    assert x.grad.item() == pytest.approx(2e-12, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("way", [WAYS["jax"], WAYS["jax.jit"]])
+def test_float64_result_for_jax_warns(way):
+    with pytest.warns(dl.PrecisionWarning):
+        _, gradient = way(dl.wrap(lambda x: x.double().sin(), "torch"), X)
+    assert_close(gradient, np.cos(X))
+
+
+def test_integer_that_does_not_fit_jax_is_refused():
+    wrapped = dl.wrap(lambda x: x.long() * 2**40, "torch")
+    with pytest.raises(OverflowError):
+        wrapped(jnp.ones(2))
+    with pytest.raises(Exception, match="do not fit"):
+        jax.jit(wrapped)(jnp.ones(2)).block_until_ready()
+
+
+def test_once_differentiable_is_no_silent_zero():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, g):
+            return 2 * g * ctx.saved_tensors[0]
+
+    wrapped = dl.wrap(lambda x: Square.apply(x).sin(), "torch")
+    assert_close(jax.jit(jax.grad(wrapped))(2.0), np.float32(4 * np.cos(4)))
+    with pytest.raises(dl.BridgeError, match="once_differentiable"):
+        jax.grad(jax.grad(wrapped))(2.0)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        jax.jvp(wrapped, (2.0,), (1.0,))
+
+
+@pytest.mark.parametrize("way", [WAYS["jax.jit"], WAYS["tf.function"]])
+def test_exception_in_compiled_code_has_message_and_traceback(way):
+    def picky(x):
+        if x.max() > 0.9:
+            raise KeyError("too large")
+        return x
+
+    with pytest.raises(Exception, match=r"(?s)(?=.*too large)(?=.*picky)"):
+        jax.block_until_ready(way(dl.wrap(picky, "torch"), X + 1))
+
+
+def test_argument_that_the_callee_keeps_outlives_xlas_buffer():
+    kept = []
+    wrapped = dl.wrap(lambda x: kept.append(x) or x * 2, "torch")
+    step = jax.jit(lambda x: wrapped(x + 1) + 1)
+    for value in range(4):
+        step(jnp.full(4096, value, jnp.float32)).block_until_ready()
+    assert [x.unique().tolist() for x in kept[-4:]] == [[1], [2], [3], [4]]
+
+
+def test_xlas_buffers_are_lent_and_results_are_copied_in():
+    seen = []
+    step = jax.jit(dl.wrap(lambda x: seen.append(x.data_ptr()) or x * 2, "torch"))
+    x = jnp.ones((1024, 1024))
+    step(x).block_until_ready()
+    with dl.audit() as log:
+        step(x).block_until_ready()
+    assert seen[-1] == x.unsafe_buffer_pointer()
+    assert [copy.reasons for copy in log.copies if copy.nbytes == x.nbytes] == [("target_copies",)]
+
+
+def test_jit_inside_torch_inside_jit_does_not_hang():
+    code = """
+        import jax, jax.numpy as jnp, torch
+        inner = dl.wrap(jax.jit(lambda x: dl.wrap(torch.sin, "torch")(x @ x)), "jax")
+        outer = dl.wrap(lambda x: inner(x * 2), "torch")
+        x = jnp.full((128, 128), 0.01)
+        found = jax.jit(jax.grad(lambda x: outer(x).sum()))(x)
+        print(jnp.allclose(found, jax.grad(lambda x: jnp.sin(4 * x @ x).sum())(x), rtol=1e-3))
+    """
+    assert run_python(code, timeout=90) == "True"
+
+
+def torch_step():
+    wrapped, x = dl.wrap(jax.jit(jnp.tanh), "jax"), leaf(X)
+    return lambda: torch.autograd.grad(wrapped(x).sum(), x)
+
+
+def jax_step():
+    wrapped, x = dl.wrap(torch.tanh, "torch"), jnp.array(X)
+    step = jax.jit(jax.grad(lambda x: wrapped(x).sum()))
+    return lambda: step(x).block_until_ready()
+
+
+@pytest.mark.parametrize("make", [torch_step, jax_step])
+def test_memory_is_flat(make):
+    step = make()
+
+    def live_after(steps):
+        for _ in range(steps):
+            step()
+        stats = dl.memory_stats()
+        return np.array([stats.live_tensors, stats.live_exports, len(gc.get_objects(0))])
+
+    live_after(100)
+    gc.disable()  # nothing may wait for the collector
+    try:
+        before, after = live_after(10), live_after(1000)
+    finally:
+        gc.enable()
+    assert (after - before <= [8, 8, 100]).all()
+
+
+def test_graph_lets_go_of_the_callees_residuals_after_backward():
+    x = leaf(X)
+    y = dl.wrap(tf.sin, "tensorflow")(x * 2)
+    before = dl.memory_stats().live_exports
+    y.backward(torch.ones_like(y), retain_graph=True)
+    y.backward(torch.ones_like(y))
+    assert_close(x.grad, 4 * np.cos(2 * X))
+    x.grad = None
+    assert dl.memory_stats().live_exports < before
+    with pytest.raises(RuntimeError, match="second time"):
+        y.backward(torch.ones_like(y))
