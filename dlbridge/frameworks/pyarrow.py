@@ -102,7 +102,7 @@ def _read_chunk(array: Any) -> Tensor:
 
 def _read_chunked(chunked: Any) -> Reading:
     _refuse_nulls(chunked)
-    chunks = [chunk for chunk in chunked.chunks if len(chunk)] or [pa.array([], chunked.type)]
+    chunks = [chunk for chunk in chunked.chunks if len(chunk)] or [pa.nulls(0, chunked.type)]
     parts = tuple(map(_read_chunk, chunks))
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
         raise UnsupportedError(
