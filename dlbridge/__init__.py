@@ -26,7 +26,7 @@ from dlbridge.streams import Stream
 from dlbridge.tensors import from_pointer, memory_stats
 
 if _TYPE_CHECKING:
-    from dlbridge import ops
+    from dlbridge import ops, pipeline
     from dlbridge.autodiff import (
         ForwardAccumulator,
         GradientTape,
@@ -59,6 +59,7 @@ _LAZY: dict[str, str] = {
     "grad": "dlbridge.autodiff",
     "jvp": "dlbridge.autodiff",
     "ops": "dlbridge.ops",
+    "pipeline": "dlbridge.pipeline",
     "register_gradient": "dlbridge.ops._extending",
     "register_op": "dlbridge.ops._extending",
     "stop_gradient": "dlbridge.ops",
@@ -102,6 +103,7 @@ __all__ = [
     "jvp",
     "memory_stats",
     "ops",
+    "pipeline",
     "register_device",
     "register_framework",
     "register_gradient",

@@ -1,0 +1,194 @@
+"""`collate`: stacking samples for PyTorch's DataLoader, straight into aligned memory."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.bridge import auditing
+from dlbridge.bridge.containers import _children as children_of
+from dlbridge.bridge.containers import _rebuild as rebuild
+from dlbridge.bridge.containers import map_leaves
+from dlbridge.bridge.copying import fill
+from dlbridge.bridge.decisions import make_request
+from dlbridge.devices import CPU, is_host, parse_device
+from dlbridge.errors import ArgumentError, RangeError, type_name
+from dlbridge.frameworks import Chunks
+from dlbridge.pipeline.columns import read_here
+from dlbridge.pipeline.memory import Segment, open_memory, reserve
+from dlbridge.pipeline.pool import pools
+from dlbridge.tensors import summary
+
+_SHARED_FROM = 2**17
+"""Below this many bytes, a DataLoader's pipe is quicker than new shared memory."""
+_NUMBERS = (bool, int, float, complex)
+
+
+class _Shared:
+    """An array in shared memory. It is unpickled as a Tensor that holds no descriptor."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: dtypes.DType) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        self.file = open(open_memory(size), "rb", buffering=0)  # noqa: SIM115
+        reserve(self.file.fileno(), 0, size)
+        self.tensor = _view(Segment(self.file.fileno(), size), shape, dtype._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor, handle = self.tensor, reduction.DupFd(self.file.fileno())
+        return _attach, (handle, tensor.nbytes, tensor.shape, tensor.dtype._key)
+
+    def __del__(self) -> None:
+        if hasattr(self, "file"):
+            self.file.close()
+
+
+def _view(segment: Segment, shape: tuple[int, ...], key: int) -> Tensor:
+    return _capsule.describe(segment.address, shape, None, key, (CPU, 0), 0, segment)
+
+
+def _attach(handle: Any, size: int, shape: tuple[int, ...], key: int) -> Tensor:
+    with open(handle.detach(), "rb", buffering=0) as file:
+        return _view(Segment(file.fileno(), size), shape, key)
+
+
+@dataclass(frozen=True)
+class _Stacked:
+    """A batch that a DataLoader's worker made. It becomes the target's as it is unpickled, in the
+    main process, since a forked worker must not touch JAX or CUDA."""
+
+    collate: _Collate
+    batch: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.collate.finish, (self.batch,)
+
+
+def _in_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def _unlike(path: str, first: str, other: str) -> ArgumentError:
+    return ArgumentError(
+        f"cannot stack the samples{path and ' at '}{path}: the first is {first}, and another is "
+        f"{other}. Pad or cast them in the dataset."
+    )
+
+
+@dataclass(frozen=True)
+class _Collate:
+    target: str
+    device: object
+    narrow: bool
+    """Whether the target has no 64-bit types, which Python's numbers would otherwise become."""
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        if not len(samples):
+            raise ArgumentError("cannot collate a batch of no samples.")
+        batch = self._stack(samples, "")
+        return _Stacked(self, batch) if _in_loader_worker() else self.finish(batch)
+
+    def finish(self, batch: Any) -> Any:
+        def convert(x: Any, path: str) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            subject = f"{path} {summary(x.dtype, x.shape)}".lstrip()
+            auditing.record(("requested",), x.nbytes, subject, self.target)
+            return _capsule.to(x, self.target, device=self.device)
+
+        return map_leaves(convert, batch)
+
+    def _stack(self, samples: Sequence[Any], path: str) -> Any:
+        first = samples[0]
+        children = children_of(first)
+        if children is not None:
+            steps = [step for step, _ in children]
+            columns = zip(*(self._values(first, steps, x, path) for x in samples), strict=True)
+            stacks = [self._stack(c, path + step) for c, step in zip(columns, steps, strict=True)]
+            return rebuild(first, stacks)
+        if all(type(x) in _NUMBERS for x in samples):
+            return self._numbers(samples, path)
+        if type(first) not in _NUMBERS and read_here(first) is None:
+            return list(samples)
+        return self._arrays(samples, path)
+
+    @staticmethod
+    def _values(first: Any, steps: list[str], x: Any, path: str) -> Any:
+        if type(x) is tuple and type(first) is tuple and len(x) == len(first):
+            return x
+        if isinstance(x, Mapping) and isinstance(first, Mapping) and x.keys() == first.keys():
+            return [x[key] for key in first]
+        children = dict(children_of(x) or ())
+        if list(children) != steps:
+            raise _unlike(path, f"{type_name(first)} {steps}", f"{type_name(x)} {list(children)}")
+        return children.values()
+
+    def _numbers(self, samples: Sequence[Any], path: str) -> Tensor:
+        kind = _NUMBERS[max(map(_NUMBERS.index, map(type, samples)))]
+        narrow = {int: "int32", float: "float32", complex: "complex64"} if self.narrow else {}
+        try:
+            array = np.array(samples, narrow.get(kind, kind))
+        except OverflowError as error:
+            raise RangeError(f"cannot stack the numbers{path and ' at '}{path}: {error}.") from None
+        result = _capsule.empty(array.shape, dtypes.parse_dtype(array.dtype)._key)
+        _capsule.as_ndarray(result)[...] = array
+        return result
+
+    def _arrays(self, samples: Sequence[Any], path: str) -> Any:
+        tensors = [self._on_host(x, samples[0], path) for x in samples]
+        shape, dtype = tensors[0].shape, tensors[0].dtype
+        for tensor in tensors:
+            if tensor.shape != shape or tensor.dtype is not dtype:
+                raise _unlike(path, summary(dtype, shape), summary(tensor.dtype, tensor.shape))
+        stacked = (len(tensors), *shape)
+        result: Any
+        large = math.prod(stacked) * dtype.itemsize >= _SHARED_FROM
+        if large and os.name == "posix" and _in_loader_worker():
+            result = _Shared(stacked, dtype)
+            whole = result.tensor
+        elif pool := pools.get(os.getpid()):
+            result = whole = pool.empty(stacked, dtype)[0]
+        else:
+            result = whole = _capsule.empty(stacked, dtype._key)
+        step, key = whole.nbytes // len(tensors), dtype._key
+        for row, tensor in enumerate(tensors):
+            address = whole.data_ptr + row * step
+            fill(_capsule.describe(address, shape, None, key, (CPU, 0), 0, whole), tensor)
+        return result
+
+    @staticmethod
+    def _on_host(x: Any, first: Any, path: str) -> Tensor:
+        reading = read_here(np.asarray(x) if type(x) in _NUMBERS else x)
+        if reading is None or isinstance(reading, dict):
+            raise _unlike(path, f"a {type_name(first)}", f"a {type_name(x)}")
+        if isinstance(reading, Chunks) or not is_host(reading.device):
+            return _capsule.from_dlpack(x, device="cpu")
+        return reading
+
+
+def collate(to: Any = "torch", *, device: object = None) -> Callable[[Sequence[Any]], Any]:
+    """A `collate_fn` for PyTorch's DataLoader, with or without workers, that gives `to`'s arrays.
+
+    The arrays and numbers at each place in the samples are stacked, with one copy, into memory
+    that every framework can share. Other values, such as strings, are gathered in lists.
+
+    >>> from torch.utils.data import DataLoader
+    >>> samples = [{"x": np.full(2, n, np.float32), "y": n} for n in range(4)]
+    >>> loader = DataLoader(samples, batch_size=3, collate_fn=dl.pipeline.collate(to="jax"))
+    >>> next(iter(loader))["y"]
+    Array([0, 1, 2], dtype=int32)
+    """
+    request = make_request(to, None, device, None, False, None, None)
+    allows_64_bits = request.framework.allows_64_bits
+    place = request.device  # a name is left as it is: "cuda" means the current device
+    place = place if place is None or isinstance(place, str) else parse_device(place)
+    return _Collate(request.framework.name, place, bool(allows_64_bits and not allows_64_bits()))

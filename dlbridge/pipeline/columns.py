@@ -1,0 +1,210 @@
+"""One column's rows, queued as they arrive and taken a batch at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from dlbridge import _capsule
+from dlbridge._capsule import Tensor
+from dlbridge.bridge.copying import host_copy
+from dlbridge.bridge.decisions import Request
+from dlbridge.bridge.reading import read
+from dlbridge.devices import is_host
+from dlbridge.errors import ArgumentError, BridgeError, DeviceError, UnsupportedError, type_name
+from dlbridge.frameworks import Chunks, Consumer, Reading, framework_named
+from dlbridge.pipeline.delivery import Courier, Parcel, naming
+from dlbridge.tensors import stride_bits, summary
+
+
+def read_here(x: Any) -> Reading | None:
+    return read(x, Consumer(framework_named("dlbridge").core))
+
+
+def arrow_chunks(x: Any) -> list[Any] | None:
+    """The PyArrow arrays that a column consists of, if it is Arrow data."""
+    if not (hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")):
+        return None
+    import pyarrow as pa
+
+    if not isinstance(x, pa.Array | pa.ChunkedArray):
+        x = pa.array(x) if hasattr(x, "__arrow_c_array__") else pa.chunked_array(x)
+    return [x] if isinstance(x, pa.Array) else list(x.chunks)
+
+
+def rows_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+    shape, strides = tensor.shape, tensor.strides
+    if stop - start == shape[0]:
+        return tensor
+    byte, bit = divmod(start * strides[0] * stride_bits(tensor)[1] if tensor.size else 0, 8)
+    return _capsule.describe(
+        tensor.data_ptr + byte,
+        (stop - start, *shape[1:]),
+        strides,
+        tensor.dtype._key,
+        tensor.device._pair,
+        tensor._traits,
+        tensor,
+        bit,
+    )
+
+
+def _length(piece: Any) -> int:
+    return piece.shape[0] if isinstance(piece, Tensor) else len(piece)
+
+
+class Column:
+    """A column that is passed through: Arrow data and NumPy arrays as such, the rest as lists."""
+
+    def __init__(self, name: Any) -> None:
+        self.name, self.rows = name, 0
+        self._pieces: deque[Any] = deque()
+        self._start = 0  # in the first piece
+
+    def add(self, x: Any) -> None:
+        if not hasattr(x, "__len__") or isinstance(x, str | bytes):
+            raise self._no_rows(x)
+        self._queue(arrow_chunks(x) or [x if isinstance(x, np.ndarray) else list(x)])
+
+    def take(self, rows: int) -> Any:
+        first, *others = pieces = list(self._cut(rows))
+        if isinstance(first, list):
+            return list(itertools.chain.from_iterable(pieces))
+        if isinstance(first, np.ndarray):
+            return np.concatenate(pieces)
+        import pyarrow as pa
+
+        return pa.concat_arrays(pieces) if others else first
+
+    def keep(self) -> None:
+        """Stops depending on memory that the source may fill again."""
+        pieces = list(self._cut(self.rows))
+        self._queue([piece.copy() if isinstance(piece, np.ndarray) else piece for piece in pieces])
+
+    def _no_rows(self, x: Any) -> ArgumentError:
+        return ArgumentError(
+            f"column {self.name!r} holds a single {type_name(x)}, so it has no rows to batch. "
+            "Leave it out with columns=, or leave out batch_size."
+        )
+
+    def _queue(self, pieces: list[Any]) -> None:
+        self._pieces.extend(filter(_length, pieces))
+        self.rows += sum(map(_length, pieces))
+
+    def _cut(self, rows: int) -> Iterator[Any]:
+        self.rows -= rows
+        while rows:
+            piece, start = self._pieces[0], self._start
+            length = _length(piece)
+            stop = min(length, start + rows)
+            rows, self._start = rows - (stop - start), stop % length
+            if stop == length:
+                self._pieces.popleft()
+            yield rows_of(piece, start, stop) if isinstance(piece, Tensor) else piece[start:stop]
+
+
+class TensorColumn(Column):
+    """A column of numbers. A piece is read once and cut by address, unless its rows do not start
+    at whole bytes or it has nulls to fill: then it stays Arrow data, and each batch is read."""
+
+    def __init__(self, name: Any, request: Request, fill: Any, courier: Courier) -> None:
+        super().__init__(name)
+        self.request, self.fill, self.courier = request, fill, courier
+        self._row: tuple[Any, tuple[int, ...]] | None = None
+        self._made: list[Tensor] = []
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except BridgeError as error:
+            if isinstance(error, UnsupportedError) and self.name is not None:
+                # What the bridge found, with a pipeline's ways out in place of its own.
+                found = str(error).partition(". ")[0].rstrip(".")
+                fill = "Give a value with fill_null=, pass" if "with nulls" in found else "Pass"
+                error.args = (
+                    f"{found}. {fill} it through as it is with passthrough=[{self.name!r}], or "
+                    "leave it out with columns=.",
+                )
+            raise naming(error, self.name) from None
+
+    def _pieces_of(self, x: Any) -> list[Any]:
+        try:
+            reading = read_here(np.asarray(x) if isinstance(x, list | tuple | range) else x)
+        except UnsupportedError as error:
+            chunks = arrow_chunks(x)
+            if self.fill is None or chunks is None or "with nulls" not in str(error):
+                raise
+            from dlbridge.pipeline.nulls import fix_lengths
+
+            return [fix_lengths(chunk) for chunk in chunks]
+        except ValueError as error:
+            if isinstance(error, BridgeError):
+                raise
+            raise UnsupportedError("cannot make an array of ragged lists.") from None
+        if not isinstance(reading, Tensor | Chunks):
+            raise self._no_rows(x)
+        parts = list(reading.parts) if isinstance(reading, Chunks) else [reading]
+        return (parts[0]._traits & _capsule.TRAIT_PACKED and arrow_chunks(x)) or parts
+
+    def add(self, x: Any) -> None:
+        with self._explaining():
+            pieces = self._pieces_of(x)
+        if isinstance(pieces[0], Tensor) and not pieces[0].ndim:
+            raise self._no_rows(x)
+        self._queue(pieces)
+
+    def whole(self, x: Any) -> Parcel:
+        """All of `x`, which need not have rows."""
+        with self._explaining():
+            return self._parcel(self._pieces_of(x))
+
+    def take(self, rows: int) -> Parcel:
+        with self._explaining():
+            return self._parcel(list(self._cut(rows)))
+
+    def keep(self) -> None:
+        for piece in list(self._cut(self.rows)):
+            if isinstance(piece, Tensor) and is_host(piece.device):
+                piece = host_copy(piece, piece.dtype)
+                self._made.append(piece)
+            self._queue([piece])
+
+    def _tensor(self, piece: Any) -> Tensor:
+        if isinstance(piece, Tensor):
+            return piece
+        try:
+            tensor = read_here(piece)
+        except UnsupportedError:
+            from dlbridge.pipeline.nulls import filled
+
+            tensor = read_here(filled(piece, self.fill))
+            assert isinstance(tensor, Tensor)
+            self._made.append(tensor)
+        assert isinstance(tensor, Tensor)
+        return tensor
+
+    def _parcel(self, pieces: list[Any]) -> Parcel:
+        parts = tuple(map(self._tensor, pieces))
+        for part in parts:
+            row = part.dtype, part.shape[1:]
+            self._row = self._row or row
+            if row != self._row:
+                what = "ragged" if row[0] is self._row[0] else "of two types"
+                raise UnsupportedError(
+                    f"its rows are {what}: {summary(*self._row)}, and later {summary(*row)}."
+                )
+        made, self._made = self._made, []
+        if len(parts) > 1 and not all(is_host(part.device) for part in parts):
+            raise DeviceError(
+                "a batch would be joined from several arrays on a device. Join them first, or "
+                "leave out batch_size."
+            )
+        reading = parts[0] if len(parts) == 1 else Chunks(parts)
+        copy = self.courier.copy_ahead(reading, self.request)
+        return Parcel(reading, self.request, self.name, copy, made)

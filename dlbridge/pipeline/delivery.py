@@ -1,0 +1,97 @@
+"""A crossing in two halves: its copy on the prefetch thread, and the rest on the consumer's.
+
+A framework's settings and its current stream belong to a thread, and so do audits and warnings.
+So the array is made, and each copy is accounted for, where the batch is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from dlbridge._capsule import Tensor
+from dlbridge.bridge import auditing
+from dlbridge.bridge.copying import host_copy
+from dlbridge.bridge.crossing import carry_out
+from dlbridge.bridge.decisions import BIT, Decision, Request, decide
+from dlbridge.bridge.transfers import to_device, to_pinned
+from dlbridge.devices import CPU, CUDA, CUDA_HOST, ROCM, is_host, parse_device
+from dlbridge.errors import BridgeError
+from dlbridge.frameworks import Chunks, framework_named
+from dlbridge.streams import Stream
+from dlbridge.tensors import summary
+
+
+class Parcel(NamedTuple):
+    reading: Tensor | Chunks
+    request: Request
+    name: Any
+    copy: Tensor | None
+    """The copy that the crossing is expected to need."""
+    earlier: Sequence[Tensor]
+    """Copies that the reading is made of, such as one with its nulls filled."""
+
+
+def naming(error: BridgeError, name: Any) -> BridgeError:
+    if name is not None and error.args and not str(error).startswith("column "):
+        error.args = (f"column {name!r}: {error.args[0]}", *error.args[1:])
+    return error
+
+
+class Courier:
+    """Makes the copies that crossings will need. Create it on the consumer's thread."""
+
+    def __init__(self, request: Request) -> None:
+        self._stream: Stream | None = None
+        wanted = (request.framework.devices or (CPU,))[0], 0
+        place = parse_device(wanted if request.device is None else request.device)
+        if place._pair[0] == CUDA and ROCM not in (request.framework.devices or ()):
+            self._stream = Stream("cuda" if request.device is None else request.device)
+
+    def copy_ahead(self, reading: Tensor | Chunks, request: Request) -> Tensor | None:
+        try:
+            with self._stream or nullcontext():
+                return self._copy(reading, decide(reading, request))
+        except BridgeError:
+            return None  # the consumer's thread, with its own settings, has the last word
+
+    def _copy(self, reading: Tensor | Chunks, decision: Decision) -> Tensor | None:
+        request, source = decision.request, decision.source
+        if not decision.reasons or request.copy is False or not is_host(source.device):
+            return None
+        if decision.causes & BIT["target_copies"] and not request.copy:
+            return None  # the target's own copy will mend the rest
+        if decision.device._pair[0] == CPU:
+            return host_copy(reading, decision.dtype, decision.packed, request.dtype is None)
+        if decision.device._pair[0] == CUDA_HOST:
+            return to_pinned(reading, decision)
+        if self._stream is None:
+            return None
+        # The transfer returns at once, and the consumer's stream will wait for it.
+        pinned = to_pinned(reading, decision)
+        ours = Request(framework_named("dlbridge"), device=self._stream.device)
+        return to_device(None, pinned, decide(pinned, ours))
+
+
+def deliver(parcel: Parcel) -> Any:
+    reading, request, name, copy, earlier = parcel
+    path = "" if name is None else f"[{name!r}]"
+    for made in earlier:
+        subject = f"{path} {summary(made.dtype, made.shape)}".lstrip()
+        auditing.record(("requested",), made.nbytes, subject, request.framework.name)
+
+    def hand_over(x: Any, reading: Tensor | Chunks, decision: Decision) -> Any:
+        assert copy is not None
+        ready = request.consumer().read(copy)  # has the consumer's stream wait for a transfer
+        return carry_out(None, ready, decide(ready, request._replace(copy=None)), path)
+
+    try:
+        if isinstance(reading, Tensor) and not is_host(reading.device):
+            reading = request.consumer().read(reading)
+        decision = decide(reading, request)
+        if copy is not None and (copy.dtype, copy.device) == (decision.dtype, decision.device):
+            return carry_out(None, reading, decision, path, hand_over)
+        return carry_out(None, reading, decision, path)
+    except BridgeError as error:
+        raise naming(error, name) from error.__cause__

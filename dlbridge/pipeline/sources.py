@@ -1,0 +1,80 @@
+"""Every kind of source, as a stream of blocks: tables, arrays, or containers of arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlbridge.errors import ArgumentTypeError, type_name
+from dlbridge.frameworks import framework_of
+from dlbridge.pipeline.errors import check_columns, needed
+
+_WHOLE = ("__dlpack__", "__array_interface__", "__cuda_array_interface__", "__arrow_c_array__")
+
+
+class Source(NamedTuple):
+    blocks: Iterable[Any]
+    rows: Callable[[], int | None] = lambda: None
+    """The total, where it is known without reading the data."""
+    ready_made: bool = False
+    """Whether the blocks are the user's own batches, in memory that they may fill again."""
+
+
+def _length(x: Any) -> int | None:
+    while isinstance(x, Mapping) and x:
+        x = next(iter(x.values()))
+    try:
+        return len(x)
+    except TypeError:
+        return None
+
+
+def _stream(source: Any) -> Iterator[Any]:
+    pa = needed("pyarrow", "reading Arrow data")
+    try:
+        # PyArrow's own reader is used as it is: through the C interface, memory becomes read-only.
+        own = isinstance(source, pa.RecordBatchReader)
+        reader = source if own else pa.RecordBatchReader.from_stream(source)
+    except pa.ArrowInvalid:  # a stream of one column, such as a polars Series
+        yield pa.chunked_array(source)
+    else:
+        yield from reader
+
+
+def _ray(dataset: Any, columns: Sequence[str] | None) -> Iterator[Any]:
+    if columns is not None and hasattr(dataset, "select_columns"):
+        check_columns("columns=", columns, dataset.columns() or ())
+        dataset = dataset.select_columns(list(columns))
+    yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+
+
+def _scan(dataset: Any, columns: Sequence[str] | None) -> Iterator[Any]:
+    check_columns("columns=", columns or (), dataset.schema.names)
+    yield from dataset.to_batches(columns=columns, batch_readahead=1, fragment_readahead=1)
+
+
+def open_source(source: Any, columns: Sequence[Any] | None, batch_size: int | None) -> Source:
+    kind = type(source)
+    if isinstance(source, str | os.PathLike):
+        needed("pyarrow", "reading files")
+        from dlbridge.pipeline.files import Files
+
+        files = Files(Path(source).expanduser(), columns)
+        return Source(files.tables(batch_size), files.rows)
+    if kind.__module__.startswith("ray.data") and hasattr(source, "iter_batches"):
+        return Source(_ray(source, columns))
+    if kind.__module__.startswith("pyarrow") and hasattr(source, "get_fragments"):
+        return Source(_scan(source, columns))
+    if isinstance(source, Mapping) or framework_of(kind) or any(hasattr(kind, a) for a in _WHOLE):
+        return Source([source], lambda: _length(source))
+    if hasattr(source, "__arrow_c_stream__"):
+        # DuckDB would run its query to answer len().
+        return Source(_stream(source), lambda: _length(source) if hasattr(kind, "height") else None)
+    if not isinstance(source, Iterable) or isinstance(source, bytes):
+        raise ArgumentTypeError(
+            f"cannot take batches from a {type_name(source)}. Pass Arrow data, a path, an array, a "
+            "dict of arrays, or an iterable of batches."
+        )
+    return Source(source, ready_made=True)

@@ -1,0 +1,279 @@
+"""Starting a worker is slow, so one is often given several kinds of work: items that it calls."""
+
+import collections
+import contextlib
+import ctypes
+import gc
+import itertools
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import cloudpickle
+import ml_dtypes
+import numpy as np
+import pytest
+
+import dlbridge as dl
+from dlbridge.pipeline import WorkerError, empty, parallel_map
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a worker need not import pytest
+Batch = collections.namedtuple("Batch", "arrays note")
+
+
+def call(work):
+    return work()
+
+
+def full(value, size=4096):
+    array = empty(size, "int32")
+    array[...] = value
+    return array
+
+
+def pool_mappings():
+    return Path("/proc/self/maps").read_text().count("memfd:dlbridge")
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 30
+    while not holds() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return holds()
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(no_leaks):
+    before = pool_mappings(), descriptors()
+    yield
+    if pool_mappings() > before[0] or descriptors() > before[1]:
+        gc.collect()
+    assert pool_mappings() <= before[0] and descriptors() <= before[1]
+
+
+def test_order_and_kept_batches_with_jax_running():
+    import jax
+
+    def make(n):
+        time.sleep(0.02 * (n % 7 == 0 and n < 50))
+        return {
+            "built": full(n, 1000 + n % 5),
+            "copied": np.full((2, 3), n, "f4").T,
+            "pid": os.getpid(),
+        }
+
+    total = jax.jit(lambda x: x.sum())
+    kept, sums, before = [], [], descriptors()
+    with dl.audit(strict=True):
+        for n, batch in enumerate(parallel_map(make, range(2400), workers=2, to="jax")):
+            sums.append(total(batch["copied"]))  # asynchronous, and it lets go late
+            kept += [batch] * (n % 2)
+            assert descriptors() < before + 10
+    assert [int(s) for s in sums] == [6 * n for n in range(2400)]
+    for n, batch in zip(range(1, 2400, 2), kept, strict=True):
+        assert set(np.asarray(batch["built"])) == {n}
+    assert kept[0]["pid"] != os.getpid() and not is_running(kept[0]["pid"])
+
+
+def test_what_a_batch_may_hold():
+    def nested():
+        tied, built = np.arange(3), empty((2, 3), "int16")
+        built[...] = [[1, 2, 3], [4, 5, 6]]
+        arrays = {
+            "a": tied,
+            "b": tied,
+            "views": [built.T, built[1, ::-1]],
+            "none": np.zeros((0, 2)),
+        }
+        odd = np.array([1.5], ml_dtypes.bfloat16), np.array([1, 2], ">i4"), np.float32(3)
+        return Batch(arrays | {"odd": odd}, ("text", None, b"x" * 2**22))
+
+    def built_in_place():
+        array = full(1)
+        return array, dl.memory_stats().owned_bytes, array.ctypes.data
+
+    def refilled(value):
+        array = vars(sys).setdefault("scratch", full(0))
+        array[...] = value
+        return array
+
+    large_item = np.arange(2**20)
+    work = [nested, lambda: large_item + 1, lambda: "no array", built_in_place]
+    work += [lambda value=value: refilled(value) for value in range(5)]
+    batch, large, plain, (built, _, address), *refills = parallel_map(call, work, workers=1)
+    assert batch.note == ("text", None, b"x" * 2**22) and plain == "no array"
+    arrays = batch.arrays
+    assert arrays["a"] is arrays["b"] and arrays["none"].shape == (0, 2)
+    assert [view.tolist() for view in arrays["views"]] == [[[1, 4], [2, 5], [3, 6]], [6, 5, 4]]
+    assert np.shares_memory(*arrays["views"])  # so neither was copied
+    assert [(x.dtype.name, x.tolist()) for x in arrays["odd"]] == [
+        ("bfloat16", [1.5]), ("int32", [1, 2]), ("float32", 3),
+    ]  # fmt: skip
+    assert np.array_equal(large, large_item + 1) and large.ctypes.data % 64 == 0
+    assert built.ctypes.data % 4096 == address % 4096
+    assert [set(array) for array in refills] == [{value} for value in range(5)]
+
+
+def pool_bytes():
+    """In a worker: the pages that its pool holds."""
+    own = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+    pool = [path for path in own if os.path.exists(path) and "dlbridge" in os.readlink(path)]
+    return sum(os.stat(path).st_blocks * 512 for path in pool)
+
+
+def test_a_slot_is_reused_only_after_the_last_consumer():
+    import torch
+
+    size = 2**18
+    stream = parallel_map(lambda n: (full(n, size), pool_bytes()), itertools.count(), workers=1)
+    held = torch.from_dlpack(next(stream)[0][5:])  # through two frameworks
+    addresses = {next(stream)[0].ctypes.data for _ in range(30)}
+    assert len(addresses) <= 5 and held.data_ptr() - 20 not in addresses and not held.any()
+
+    hoard = [next(stream) for _ in range(30)]
+    assert hoard[-1][1] >= 30 * 4 * size
+    del hoard
+    assert [next(stream)[1] for _ in range(100)][-1] <= 8 * 4 * size  # its pages are given back
+    last = next(stream)[0]
+    stream.close()
+    assert not held.any() and set(last) == {161}
+
+
+def test_an_exception_arrives_in_its_turn_with_its_traceback():
+    def parse(n):
+        return np.array(1 // (2 - n))
+
+    stream = parallel_map(parse, range(5), workers=1)
+    assert [next(stream), next(stream)] == [0, 1]
+    with pytest.raises(ZeroDivisionError) as caught:
+        next(stream)
+    assert "item 2" in str(caught.value.__cause__) and "1 // (2 - n)" in str(caught.value.__cause__)
+
+
+def test_an_exception_that_cannot_be_pickled():
+    def fail(_):
+        raise ValueError("held", threading.Lock())
+
+    with pytest.raises(WorkerError, match="item 0: ValueError: .'held'"):
+        next(parallel_map(fail, [0], workers=1))
+
+
+def test_a_killed_worker_is_noticed_while_another_is_busy():
+    work = [lambda: time.sleep(600), lambda: os.kill(os.getpid(), signal.SIGKILL)]
+    with pytest.raises(
+        WorkerError, match="worker 1 was killed by SIGKILL before it finished item 1"
+    ):
+        next(parallel_map(call, work, workers=2))
+
+
+def test_the_fallback_and_then_no_room():
+    def without_memfd():
+        del os.memfd_create, os.posix_fallocate
+        return full(3)
+
+    def with_no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, 2**22))
+        return np.zeros(2**23, np.uint8)
+
+    before = pool_mappings()
+    stream = parallel_map(call, [without_memfd, with_no_room], workers=1)
+    assert set(next(stream)) == {3} and pool_mappings() == before
+    with pytest.raises(MemoryError, match="no room for .* bytes of shared memory"):
+        next(stream)
+
+
+def test_more_than_the_machine_has_is_refused_before_it_is_touched(monkeypatch):
+    from dlbridge.pipeline import memory
+
+    monkeypatch.setattr(memory, "_available", lambda: 2**20)
+    with open(memory.open_memory(2**27)) as file, pytest.raises(MemoryError, match="has free"):
+        memory.reserve(file.fileno(), 0, 2**27)
+
+
+SCRIPT = """
+import ctypes, os, signal, sys
+import dlbridge as dl
+
+def work(n):
+    if n:
+        print("busy", flush=True)
+        ctypes.PyDLL(None).pause()  # holds the GIL
+    return os.getpid(), dl.pipeline.empty(1000)
+
+if sys.argv[1] == "SIGINT":  # this run does without cloudpickle
+    sys.modules["cloudpickle"] = None
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for pid, _ in dl.pipeline.parallel_map(work, range(9), workers=1):
+        print(pid, flush=True)
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
+def test_no_worker_outlives_the_parent(ending, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    named = set(os.listdir("/dev/shm"))
+    command = [sys.executable, "-u", tmp_path / "train.py", ending.name]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    ) as parent:
+        said = parent.stdout.readline() + parent.stdout.readline()
+        worker = int(said.replace("busy", ""))
+        assert is_running(worker)
+        parent.send_signal(ending)
+    assert eventually(lambda: not is_running(worker))
+    assert not [name for name in set(os.listdir("/dev/shm")) - named if "dlbridge" in name]
+
+
+def test_an_early_break_ends_the_workers():
+    def work(n):
+        return ctypes.PyDLL(None).pause() if n else os.getpid()
+
+    for pid in parallel_map(work, itertools.count(), workers=1):
+        assert is_running(pid)
+        break
+    assert not is_running(pid)
+
+
+def test_without_workers(capsys):
+    found = list(
+        parallel_map(lambda n: (full(n, 2), "x"), [4], workers=0, to="torch", progress=True)
+    )
+    assert found[0][0].tolist() == [4, 4] and found[0][0].data_ptr() % 64 == 0
+    assert "1/1" in capsys.readouterr().err
+    assert list(parallel_map(full, [], workers=2)) == []
+
+
+@pytest.mark.parametrize(
+    ("attempt", "error", "message"),
+    [
+        (lambda: parallel_map([1], full), TypeError, "fn must be a function"),
+        (lambda: parallel_map(full, 3), TypeError, "items must be iterable"),
+        (lambda: parallel_map(full, [], workers=-1), ValueError, "at least 0"),
+        (lambda: parallel_map(full, [], to="troch"), ValueError, "unknown target"),
+        (lambda: parallel_map(threading.Lock().acquire, []), TypeError, "cannot send"),
+        (lambda: empty((2, -1)), ValueError, "negative"),
+    ],
+)
+def test_bad_input(attempt, error, message):
+    with pytest.raises(error, match=message) as caught:
+        attempt()
+    assert isinstance(caught.value, dl.BridgeError)
