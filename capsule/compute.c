@@ -199,6 +199,34 @@ static PyObject *run_on_host(PyObject *Py_UNUSED(module), PyObject *const *args,
     return result;
 }
 
+/* As np.broadcast_to, which builds an iterator to do this and takes ten times as long. */
+static PyObject *broadcast_array(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyArrayObject *array;
+    PyObject *extents;
+    int64_t given[MAX_DIMS];
+    npy_intp shape[MAX_DIMS], strides[MAX_DIMS];
+    int ndim;
+    if (!PyArg_ParseTuple(args, "O!O", &PyArray_Type, &array, &extents) ||
+        (ndim = parse_extents(extents, given)) < 0)
+        return NULL;
+    int added = ndim - PyArray_NDIM(array);
+    bool fits = added >= 0;
+    for (int axis = 0; fits && axis < ndim; axis++) {
+        npy_intp own = axis < added ? 1 : PyArray_DIM(array, axis - added);
+        shape[axis] = (npy_intp)given[axis];
+        strides[axis] = own == 1 ? 0 : PyArray_STRIDE(array, axis - added);
+        fits = own == 1 || own == shape[axis];
+    }
+    if (!fits)
+        return PyErr_Format(PyExc_ValueError, "it does not broadcast to the shape %R", extents);
+    PyObject *view =
+        PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array)), ndim,
+                             shape, strides, PyArray_DATA(array), 0, NULL);
+    if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(array)) < 0)
+        Py_CLEAR(view);
+    return view;
+}
+
 static PyObject *placeholder(PyObject *Py_UNUSED(module), PyObject *args) {
     int64_t shape[MAX_DIMS];
     DLTensor description = {.shape = shape};
@@ -243,6 +271,7 @@ static PyObject *serial_of(PyObject *Py_UNUSED(module), PyObject *object) {
 
 static PyMethodDef functions[] = {
     {"run_on_host", METHOD(run_on_host), METH_FASTCALL, NULL},
+    {"broadcast_array", broadcast_array, METH_VARARGS, NULL},
     {"placeholder", placeholder, METH_VARARGS, NULL},
     {"fulfil", fulfil, METH_VARARGS, NULL},
     {"serial_of", serial_of, METH_O, NULL},

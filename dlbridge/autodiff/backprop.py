@@ -50,6 +50,7 @@ def backpropagate(
     """
     reached = _downstream(steps, sources)
     gradients: dict[int, Any] = {}
+    is_unreached = gradients.keys().isdisjoint
 
     def accumulate(name: int, gradient: Any) -> None:
         gradients[name] = space.add(gradients[name], gradient) if name in gradients else gradient
@@ -59,15 +60,16 @@ def backpropagate(
             accumulate(name, space.ones(shape) if cotangent is None else cotangent)
     while steps:
         step = steps.pop()
-        if gradients.keys().isdisjoint(step.outputs):
+        if is_unreached(step.outputs):
             continue
         cotangents = []
-        for name, shape in zip(step.outputs, step.spaces, strict=True):
+        for i, name in enumerate(step.outputs):
             cotangent = gradients.get(name) if name in sources else gradients.pop(name, None)
-            cotangents.append(space.zeros(shape) if cotangent is None else cotangent)
-        wanted = tuple([name in reached for name in step.inputs])
+            cotangents.append(space.zeros(step.spaces[i]) if cotangent is None else cotangent)
+        inputs = step.inputs
+        wanted = tuple(map(reached.__contains__, inputs))
         if True in wanted:
-            for name, gradient in zip(step.inputs, step.pull_back(cotangents, wanted), strict=True):
+            for i, gradient in enumerate(step.pull_back(cotangents, wanted)):
                 if gradient is not None:
-                    accumulate(name, gradient)
+                    accumulate(inputs[i], gradient)
     return gradients

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlbridge._capsule import Tensor, serial_of
+from dlbridge.autodiff.recording import Recorder
 from dlbridge.devices import Device
 from dlbridge.eager import scope, trees
 from dlbridge.eager.dispatch import OPS, CheckedOp, Op, apply, as_tensor, is_array, proceed
@@ -22,7 +23,7 @@ class _Captures(scope.Interceptor):
 
     def __init__(self, name: str, arguments: Sequence[Tensor]) -> None:
         self.name, self.known = name, set(map(serial_of, arguments))
-        self.recorders = [member for member in scope.active() if member.rank <= scope.REVERSE]
+        self.recorders = [member for member in scope.active() if isinstance(member, Recorder)]
 
     def check(self, x: Any) -> None:
         if not isinstance(x, Tensor) or serial_of(x) in self.known:
@@ -33,6 +34,8 @@ class _Captures(scope.Interceptor):
                 "that is being differentiated and is none of its positional arguments. Pass it as "
                 "one, or use dl.stop_gradient on it."
             )
+
+    check_export = check
 
     def intercept(
         self, op: Op, operands: tuple[Any, ...], params: Params, device: Device, rest: scope.Chain

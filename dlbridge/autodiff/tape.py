@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from dlbridge import ops
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
@@ -19,7 +19,7 @@ from dlbridge.errors import ArgumentError
 from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, zeros
 from dlbridge.ops._variables import Variable
 
-TENSORS = VectorSpace(zeros=zeros, ones=lambda spec: zeros(spec, 1), add=ops.add)
+TENSORS = VectorSpace(zeros=zeros, ones=lambda spec: zeros(spec, 1), add=operator.add)
 
 
 class _Step:
@@ -50,7 +50,9 @@ class _Step:
         gradients: list[Any] = [None] * len(wanted)
         for i, part in enumerate(parts):
             if part is not None and wanted[i]:
-                gradients[i] = recording.as_gradient(part, self.operands[i])
+                x = self.operands[i]
+                fits = part.dtype is x.dtype and part.shape == x.shape
+                gradients[i] = part if fits else recording.as_gradient(part, x)
         return gradients
 
     def _check_saved(self, *saved: Any) -> None:
@@ -147,25 +149,27 @@ class GradientTape(recording.Recorder):
         inputs: tuple[int, ...],
         log: WriteLog,
     ) -> None:
-        step, specs = _Step(), self._specs
+        step, specs, derivative = _Step(), self._specs, op.derivative
+        outline: Any
         if type(result) is tuple:
             step.outputs = tuple(self._follow(y) if y.dtype.code in INEXACT else 0 for y in result)
             outline = step.spaces = tuple(map(spec_of, result))
-        elif result.dtype.code in INEXACT:
-            name = self._follow(result)
-            outline = specs[name]
-            step.outputs, step.spaces = (name,), (outline,)
         else:
-            return
-        if op.derivative is UNDEFINED:
-            saves: Sequence[bool] = [False] * (len(inputs) + 1)
-        else:
-            saves = op.derivative.saves(tuple(map(bool, inputs)))
+            outline = spec_of(result)
+            if outline[1].code not in INEXACT:
+                return
+            name = serial_of(result)
+            specs[name], step.outputs, step.spaces = outline, (name,), (outline,)
+            recording.mark(result)
+        wanted = tuple(map(bool, inputs))
+        saves = (
+            (False,) * (len(wanted) + 1) if derivative is UNDEFINED else derivative.saves(wanted)
+        )
         step.result = result if saves[0] else outline
-        step.operands = [
-            x if save or not isinstance(x, Tensor) else specs[name] if name else spec_of(x)
-            for x, name, save in zip(operands, inputs, saves[1:], strict=True)
-        ]
+        step.operands = kept = list(operands)
+        for i, x in enumerate(operands):
+            if not saves[i + 1] and isinstance(x, Tensor):
+                kept[i] = specs[inputs[i]] if wanted[i] else spec_of(x)
         step.op, step.params, step.inputs = op, params, inputs
         step.log, step.time = log, next(clock)
         self._steps.append(step)

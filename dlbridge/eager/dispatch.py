@@ -12,11 +12,11 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor, run_on_host
 from dlbridge.bridge import asarray
 from dlbridge.bridge.reading import PLAIN_VALUES
-from dlbridge.devices import HOST_CODES, Device
+from dlbridge.devices import CPU, HOST_CODES, Device
 from dlbridge.eager import cuda, placement, writes
 from dlbridge.eager.errors import failure
 from dlbridge.eager.scope import PLAIN, Chain, Interceptor, current
-from dlbridge.eager.specs import HOST, Extent, Spec, settle
+from dlbridge.eager.specs import Extent, Spec, settle
 from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, type_name
 
 NUMBERS = frozenset({float, int, bool, complex})
@@ -78,8 +78,7 @@ class Op:
     ) -> Spec | list[Spec] | None:
         """What the op would give, or None if only running it can tell."""
         try:
-            with np.errstate(all="ignore"):
-                found = self.rule(*operands, **params) if self.rule else None
+            found = self.rule(*operands, **params) if self.rule else None
             if isinstance(found, list):
                 return [_spec(device, *each) for each in found]
             return None if found is None else _spec(device, *found)
@@ -167,31 +166,33 @@ def proceed(
     return rest[0].intercept(op, operands, params, device, rest[1])
 
 
+def _written(operands: tuple[Any, ...], key: Any, device: Device) -> Tensor:
+    """The part of its first operand that a write changes, as far as a view can say."""
+    target: Tensor = operands[0]
+    if key is None or len(operands) > 2 or not writes.is_watched() or bool in map(type, key):
+        return target
+    part: Tensor = execute(OPS["getitem"], (target,), {"key": key}, device)
+    return part
+
+
 def execute(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
-    if isinstance(device, Interceptor):
+    code, index = device._pair
+    if code != CPU and isinstance(device, Interceptor):
         return device.intercept(op, operands, params, device, None)
     if op.kind in ON_TENSORS:
         return op.host(*operands, **params)
     if op.kind == "write":
-        writes.announce(operands[0])
-    result = _run(op, operands, params, device)
-    if result is None:
+        writes.announce(_written(operands, params.get("key"), device))
+    for is_settled in (False, True):
+        try:
+            if code in HOST_CODES:
+                result = run_on_host(op.host, operands, params, index if code == CPU else 0)
+            else:
+                result = cuda.run(op, operands, params, device) if is_settled else None
+        except Exception as error:
+            raise failure(error, op.name, operands, params) from error
+        if result is not None:
+            return result
         for x in operands:
             settle(x)
-        result = _run(op, operands, params, device)
-    if result is None:
-        raise failure(TypeError("an operand has no values here."), op.name, operands, params)
-    return result
-
-
-def _run(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
-    code, index = device._pair
-    if code not in HOST_CODES:
-        for x in operands:
-            settle(x)
-    try:
-        if code in HOST_CODES:
-            return run_on_host(op.host, operands, params, index if code == HOST._pair[0] else 0)
-        return cuda.run(op, operands, params, device)
-    except Exception as error:
-        raise failure(error, op.name, operands, params) from error
+    raise failure(TypeError("an operand has no values here."), op.name, operands, params)

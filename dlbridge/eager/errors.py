@@ -41,6 +41,7 @@ _KINDS = (
     TypeError,
     ValueError,
     OSError,
+    ModuleNotFoundError,
     RuntimeError,
 )
 

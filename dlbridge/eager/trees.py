@@ -30,6 +30,9 @@ Structure = tuple[Any, Any, tuple[Any, ...]] | None
 
 def _flatten(x: Any, leaves: list[Any]) -> Structure:
     kind = type(x)
+    if kind is Tensor:
+        leaves.append(x)
+        return None
     if kind is tuple or kind is list:
         return kind, None, tuple([_flatten(child, leaves) for child in x])
     if kind is dict:

@@ -33,8 +33,8 @@ def watch(watcher: Watcher) -> None:
         _watchers.add(weakref.ref(watcher, _forget))
 
 
-def unwatch(watcher: Watcher) -> None:
-    _forget(weakref.ref(watcher))
+def is_watched() -> bool:
+    return bool(_watchers)
 
 
 def notify(target: Tensor) -> None:

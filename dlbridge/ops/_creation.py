@@ -24,8 +24,9 @@ Shape = int | tuple[int, ...]
 
 
 def _full_host(shape: tuple[int, ...], fill_value: Any, dtype: Any) -> Any:
-    is_zero = type(fill_value) is int and fill_value == 0
-    return np.zeros(shape, dtype) if is_zero else np.full(shape, fill_value, dtype)
+    if type(fill_value) is int and fill_value == 0:
+        return np.zeros(shape, dtype)
+    return np.full(shape, fill_value, dtype) if shape or fill_value != 1 else np.array(1, dtype)
 
 
 def _arange_rule(start: Any, stop: Any, step: Any, dtype: Any) -> Any:

@@ -96,10 +96,10 @@ class Separate(Derivative):
     def vjp(
         self, g: Any, y: Any, operands: Sequence[Any], params: Params, wanted: tuple[bool, ...]
     ) -> Sequence[Any]:
-        return [
-            rule(g, y, *operands, **params) if want and rule else None
-            for rule, want in zip(self.vjps, wanted, strict=False)
-        ]
+        parts = []
+        for i, rule in enumerate(self.vjps):
+            parts.append(rule(g, y, *operands, **params) if wanted[i] and rule else None)
+        return parts
 
     def jvp(
         self, op: Op, tangents: Sequence[Any], y: Any, operands: Sequence[Any], params: Params
@@ -122,7 +122,7 @@ class Pointwise(Separate):
         self, g: Any, y: Any, operands: Sequence[Any], params: Params, wanted: tuple[bool, ...]
     ) -> Sequence[Any]:
         if g.dtype.code != COMPLEX:
-            return super().vjp(g, y, operands, params, wanted)
+            return Separate.vjp(self, g, y, operands, params, wanted)
         parts = super().vjp(conj(g), y, operands, params, wanted)
         return [None if part is None else conj(part) for part in parts]
 

@@ -38,7 +38,9 @@ def _unary(name: str, derivative: Any, kernel: Any = None, host: Any = None) -> 
     def function(x: Any, /) -> Tensor:
         return run(x)
 
-    return _published(function, name, "dl.asarray([1, 1])")
+    return _published(
+        function, name, "dl.asarray([0, 0])" if name == "atanh" else "dl.asarray([1, 1])"
+    )
 
 
 def _binary(name: str, derivative: Any) -> Function:

@@ -24,6 +24,8 @@ Axes = int | tuple[int, ...]
 
 def extents(shape: Any, name: str) -> tuple[Any, ...]:
     """A shape as a tuple. A single integer stands for one axis."""
+    if type(shape) is tuple and set(map(type, shape)) <= {int}:
+        return shape
     many = isinstance(shape, Iterable) and getattr(shape, "ndim", 1) != 0
     try:
         return tuple(
@@ -39,7 +41,7 @@ def _view(name: str, derivative: Any, kernel: Any, host: Any = None) -> Op:
 
 def _sum_to_kernel(xp: Any, x: Any, shape: tuple[int, ...]) -> Any:
     extra = x.ndim - len(shape)
-    axes = (*range(extra), *(extra + i for i, n in enumerate(shape) if n != x.shape[extra + i]))
+    axes = (*range(extra), *[i for i, n in enumerate(shape, extra) if n != x.shape[i]])
     if xp is np:
         return np.add.reduce(x, axes).reshape(shape)
     return xp.reshape(xp.sum(x, axis=axes) if axes else x, shape)
@@ -94,7 +96,12 @@ _permute_dims: Op = _view(
     lambda xp, x, axes: xp.permute_dims(x, axes),
     lambda x, axes: x.transpose(axes),
 )
-_broadcast_to = _view("broadcast_to", Linear(_pass), lambda xp, x, shape: xp.broadcast_to(x, shape))
+_broadcast_to = _view(
+    "broadcast_to",
+    Linear(_pass),
+    lambda xp, x, shape: xp.broadcast_to(x, shape),
+    lambda x, shape: _capsule.broadcast_array(x, shape),
+)
 _flip: Op = _view("flip", Linear(lambda g, _y, _x, axis: _flip(g, axis=axis)), None)
 _unstack = _view(
     "unstack",
@@ -194,6 +201,8 @@ def matrix_transpose(x: Any, /) -> Tensor:
     """
     x = as_tensor(x)
     n = x.ndim
+    if n == 2:
+        return _permute_dims(x, axes=(1, 0))
     if n < 2:
         raise refusal("matrix_transpose", (x,), "it needs two axes or more")
     return _permute_dims(x, axes=(*range(n - 2), n - 1, n - 2))

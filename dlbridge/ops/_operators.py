@@ -179,6 +179,7 @@ _capsule.set_operators(
         "float": _number(float),
         "index": _number(_index),
         "__complex__": _number(complex),
+        "__format__": lambda x, spec: format(_item(x), spec) if spec else repr(x),
         "item": _item,
         "tolist": lambda x: _values(x).tolist(),
         "len": _length,

@@ -33,13 +33,23 @@ def shape_of(x: Any) -> tuple[int, ...]:
 
 def trial(name: str, operands: Sequence[Any], params: dict[str, Any]) -> Any:
     """The kernel's result on tiny operands, which has the right dtype."""
-    return np.asarray(OPS[name].host(*map(_tiny, operands), **params))
+    with np.errstate(all="ignore"):
+        return np.asarray(OPS[name].host(*map(_tiny, operands), **params))
 
 
 def broadcasting(name: str) -> Rule:
+    known: dict[Any, Any] = {}  # the dtypes, which are few
+
     def rule(*operands: Any, **params: Any) -> Any:
-        shape = np.broadcast_shapes(*map(shape_of, operands))
-        return shape, trial(name, operands, params).dtype
+        shapes = {x.shape for x in operands if isinstance(x, Tensor)}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        key = (
+            *[x.dtype._key if isinstance(x, Tensor) else type(x) for x in operands],
+            *params.values(),
+        )
+        if key not in known:
+            known[key] = trial(name, operands, params).dtype
+        return shape, known[key]
 
     return rule
 
@@ -92,7 +102,7 @@ def axes_of(x: Any, axis: Any, name: str, ndim: int | None = None) -> tuple[int,
     """As `axis_of`, for one, several or (with None) all."""
     if axis is None:
         return tuple(range(x.ndim))
-    if not isinstance(axis, tuple | list):
+    if type(axis) is int or not isinstance(axis, tuple | list):
         return (axis_of(x, axis, name, ndim),)
     axes = tuple(axis_of(x, each, name, ndim) for each in axis)
     if len(set(axes)) != len(axes):

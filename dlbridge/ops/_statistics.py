@@ -26,7 +26,7 @@ def _kept(g: Tensor, x: Any, axis: tuple[int, ...], keepdims: bool) -> Tensor:
     """A reduction's result, or its cotangent, in a shape that broadcasts against `x`."""
     if keepdims or not g.ndim:
         return g
-    return reshape(g, tuple(1 if i in axis else n for i, n in enumerate(x.shape)))
+    return reshape(g, tuple([1 if i in axis else n for i, n in enumerate(x.shape)]))
 
 
 def _count(x: Any, axis: tuple[int, ...]) -> Any:
@@ -120,6 +120,15 @@ def _cumulative_sum_vjp(g: Tensor, _y: Any, _x: Any, axis: int, dtype: Any) -> T
     return flip(cumulative_sum(flip(g, axis=axis), axis=axis), axis=axis)
 
 
+def _mean_host(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
+    """What NumPy does for these dtypes, without the checks that take longer than a small sum."""
+    if x.dtype.char in "fd" and x.size:
+        total = np.add.reduce(x, axis, keepdims=keepdims)
+        if (count := x.size // total.size) < 2**24:  # which a float32 holds exactly
+            return total / count
+    return x.mean(axis, keepdims=keepdims)
+
+
 def _reduction(name: str, derivative: Any, host: Any = None) -> Op:
     return Op(name, None, _rules.reducing(name), derivative, host=host)
 
@@ -132,7 +141,7 @@ _sum = _reduction("sum", Linear(_sum_vjp), np.add.reduce)
 _prod = _reduction("prod", _weighted(_product_weights), np.multiply.reduce)
 _max = _reduction("max", _weighted(_extreme_weights), np.maximum.reduce)
 _min = _reduction("min", _weighted(_extreme_weights), np.minimum.reduce)
-_mean = _reduction("mean", Linear(_mean_vjp), np.ndarray.mean)
+_mean = _reduction("mean", Linear(_mean_vjp), _mean_host)
 _var = _reduction("var", _weighted(_var_weights))
 _std = _reduction("std", _weighted(_std_weights))
 _all = _reduction("all", CONSTANT)
@@ -147,7 +156,7 @@ _cumulative_prod = _running(
 
 
 def _reduce(op: Op, x: Any, axis: Axes, keepdims: bool, **params: Any) -> Tensor:
-    x = as_tensor(x)
+    x = x if isinstance(x, Tensor) else as_tensor(x)
     return op(x, axis=axes_of(x, axis, op.name), keepdims=keepdims, **params)
 
 

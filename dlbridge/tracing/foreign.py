@@ -168,7 +168,10 @@ class _Jax(Backend):
     def take(self, x: Any, example: Any) -> Any:
         with self.jax.ensure_compile_time_eval():
             own = _capsule.to(x, "numpy", copy=True, dtype=self.dtype(x.dtype))
-            return self.xp.asarray(own)
+            return self.jax.device_put(own)
+
+    def number(self, value: Any, dtype: Any, example: Any) -> Any:
+        return np.asarray(value, dtype)
 
     def place(self, example: Any) -> Any:
         return self.dtype(parse_dtype(float))  # JAX moves a constant to where it is needed
