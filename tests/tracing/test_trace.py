@@ -1,0 +1,221 @@
+"""Tracing and replay."""
+
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import dlbridge as dl
+import dlbridge.ops as xp
+from tests.eager.gates import fail_if_negative
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+def counting(f, **options):
+    calls = []
+    return dl.trace(lambda *a, **k: calls.append(1) or f(*a, **k), **options), calls
+
+
+def test_graphs_are_cached_by_shape_dtype_and_static_arguments():
+    f, calls = counting(lambda x, n=1: {"y": x["a"] * n, "n": n})
+    variants = [(np.ones(2), 1), (np.ones(3), 1), (np.ones(2, "f"), 1), (np.ones(2), 1.0)]
+    for x, n in [*variants, (np.ones(2), 0.0), (np.ones(2), -0.0)] * 2:
+        result = f({"a": x * 2}, n=n)
+        assert repr(result["n"]) == repr(n) and result["y"].tolist() == (x * 2 * n).tolist()
+    assert len(calls) == 6
+
+
+def test_the_cache_drops_the_graph_that_was_used_longest_ago():
+    f, calls = counting(xp.exp, cache_size=2)
+    for size in (1, 2, 1, 3, 1, 2):
+        f(np.ones(size))
+    assert len(calls) == 4
+
+
+def test_dead_ops_are_dropped_and_constants_folded():
+    captured = xp.ones(2)
+
+    def f(x):
+        xp.sin(x)
+        return x * (xp.exp(captured) + xp.arange(2)), xp.zeros(1)
+
+    traced = dl.trace(f)
+    assert traced.graph(np.ones(2)).ops == ("multiply", "copy")
+    captured[...] = 5
+    traced(np.ones(2))[1][0] = 9
+    assert [y.tolist() for y in traced(np.ones(2))] == [[np.e, np.e + 1], [0]]
+
+
+@pytest.mark.parametrize("under_a_tape", [False, True])
+def test_intermediates_are_freed_early(under_a_tape):
+    @dl.trace
+    def f(x):
+        for _ in range(30):
+            x = x + 1
+        return x
+
+    x = xp.ones(100_000)
+    with dl.GradientTape() if under_a_tape else dl.Context():
+        tracemalloc.start()
+        f(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert x.nbytes < peak < 3 * x.nbytes
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_variables_are_read_and_written_at_each_replay(asynchronous):
+    w = dl.Variable(8.0)
+
+    def step(rate):
+        with dl.GradientTape() as tape:
+            loss = w * w
+        w.assign_sub(rate * tape.gradient(loss, w))
+        return loss
+
+    traced, calls = counting(step)
+    with dl.Context(asynchronous=asynchronous):
+        losses = [traced(np.array(0.25)) for _ in range(3)]
+        w.assign(10.0)
+        losses.append(traced(np.array(0.25)))
+    assert [y.item() for y in losses] == [64, 16, 4, 100] and w.item() == 5 and len(calls) == 1
+
+
+def test_a_traced_function_can_be_differentiated():
+    w, captured = dl.Variable(3.0), dl.asarray(5.0)
+    f = dl.trace(lambda x: dl.trace(xp.sin)(x) * w * xp.square(captured))
+    dl.check_gradients(f, (np.array([0.5, 1.0]),))
+    with dl.GradientTape() as tape:
+        tape.watch(captured)
+        y = f(np.array(np.pi / 2))
+    assert [g.item() for g in tape.gradient(y, [w, captured])] == [25, 30]
+
+
+def test_a_custom_gradient_survives_tracing():
+    f = dl.custom_gradient(lambda x: (xp.round(x), lambda g: 7 * g))
+    x = np.array(0.3)
+    assert dl.grad(dl.trace(f))(x).item() == dl.trace(dl.grad(f))(x).item() == 7
+    with pytest.raises(TypeError, match="torch would not honour"):
+        dl.trace(f)(torch.ones(1))
+
+
+def test_a_method_can_be_traced():
+    class Layer:
+        def __init__(self, scale):
+            self.w = dl.Variable(scale)
+
+        @dl.trace(cache_size=4)
+        def __call__(self, x):
+            return self.w * x
+
+    assert [Layer(scale)(np.array(2.0)).item() for scale in (1.0, 3.0)] == [2, 6]
+
+
+def network(x, w, scale):
+    hidden = xp.tanh(x @ w * scale + xp.linspace(0, 1, 2, dtype=x.dtype))
+    return xp.sum(hidden[::-1] * dl.stop_gradient(hidden))
+
+
+def problem():
+    x, w = np.random.default_rng(0).standard_normal((2, 2, 2)).astype(np.float32)
+    scale = dl.Variable(np.float32(0.5))
+    return dl.trace(lambda x, w: network(x, w, scale)), x, w, dl.grad(network, 1)(x, w, scale)
+
+
+def test_pytorch_differentiates_a_replay():
+    f, x, w, expected = problem()
+    w = torch.tensor(w, requires_grad=True)
+    f(x, w).backward()
+    np.testing.assert_allclose(w.grad, expected, rtol=1e-5)
+    batched = torch.func.vmap(f, (0, None))(torch.tensor(np.stack([x, x])), w)
+    assert batched.shape == (2,)
+
+
+def test_jax_compiles_and_differentiates_a_replay():
+    f, x, w, expected = problem()
+    np.testing.assert_allclose(jax.jit(jax.grad(f, 1))(x, w), expected, rtol=1e-5)
+    text = str(jax.make_jaxpr(f)(x, w))
+    assert "tanh" in text and "callback" not in text
+    assert isinstance(f(jnp.asarray(x), w), jax.Array)
+    jax.clear_caches()
+
+
+@pytest.mark.gpu
+def test_a_replay_in_cupy():
+    try:
+        dl.Stream()
+    except dl.BridgeError as error:
+        pytest.skip(str(error))
+    f, x, w, _ = problem()
+    y = f(*dl.to((x, w), "cupy"))
+    assert type(y).__module__ == "cupy" and y.item() == pytest.approx(f(x, w).item(), rel=1e-5)
+
+
+def test_a_graph_prints_as_text_and_as_graphviz():
+    w = dl.Variable([1.0, 2.0])
+    graph = dl.trace(lambda x: xp.sum(x * w + xp.ones(2), axis=0)).graph(np.ones(2))
+    assert str(graph).splitlines() == [
+        "v0: float64[2] = argument",
+        "v1: float64[2] = variable",
+        "v2: float64[2] = constant",
+        "v3: float64[2] = multiply(v0, v1)",
+        "v4: float64[2] = add(v3, v2)",
+        "v5: float64[] = sum(v4, axis=(0,), keepdims=False, dtype=None)",
+        "return v5",
+    ]
+    dot = graph.to_dot()
+    edges = [line.split("[")[0].strip() for line in dot.splitlines() if "->" in line]
+    assert dot.startswith("digraph {") and dot.endswith("}")
+    assert edges == [
+        "v0 -> op0",
+        "v1 -> op0",
+        "op0 -> op1",
+        "v2 -> op1",
+        "op1 -> op2",
+        "op2 -> result",
+    ]
+
+
+MISUSES = [
+    (lambda x, w: 1 if x[0] > 0 else 2, "cannot be branched on"),
+    (lambda x, w: np.asarray(x), "has no values"),
+    (lambda x, w: dl.to(x, "torch"), "has no values"),
+    (lambda x, w: float(w), "reads the values of a Variable"),
+    (lambda x, w: np.asarray(w), "reads the values of a Variable"),
+    (lambda x, w: x[x > 0], "depends on the values"),
+    (lambda x, w: xp.nonzero(x), "depends on the values"),
+    (lambda x, w: x.__setitem__(0, 1), "write only to Variables"),
+    (lambda x, w: dl.Variable(1.0), "before the trace"),
+    (lambda x, w: x + xp.ones(3), r"add\(float64\[2\], float64\[3\]\)"),
+]
+
+
+@pytest.mark.parametrize(("f", "message"), MISUSES)
+def test_what_a_graph_cannot_hold_is_named(f, message):
+    with pytest.raises(dl.BridgeError, match=message):
+        dl.trace(f)(np.ones(2), dl.Variable(1.0))
+
+
+def test_an_escaped_tensor_is_named():
+    kept = []
+
+    def leaky(x):
+        kept.append(x)
+
+    dl.trace(leaky)(np.ones(2))
+    for use in (xp.exp, np.asarray, dl.trace(xp.exp), lambda x: dl.trace(lambda: x + 1)()):
+        with pytest.raises(TypeError, match="escaped the trace of leaky"):
+            use(kept[0])
+
+
+def test_bad_arguments_and_failures_in_a_replay():
+    with pytest.raises(TypeError, match="hashable values, not a set"):
+        dl.trace(lambda x: x)({1})
+    with pytest.raises(TypeError, match="not in jax and torch"):
+        dl.trace(xp.add)(jnp.ones(1), torch.ones(1))
+    with pytest.raises(ZeroDivisionError, match=r"test_fail\(v1\) failed in the replay"):
+        dl.trace(lambda x: fail_if_negative(-x) + 1)(np.ones(1))
