@@ -11,16 +11,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import arrays
+from . import arrays, gradients
 from .cases import CASES
 from .errors import InputError, check_names, in_words
 from .isolation import Died, Worker
 from .libraries import DEVICES, LIBRARIES, Library, version
 from .report import FAILURES, WAYS, Cell, Key, Outcome, Report
 
-SECTIONS: dict[str, Any] = {"arrays": arrays}
+SECTIONS: dict[str, Any] = {"arrays": arrays, "gradients": gradients}
 """Each is a module with `cases`, `script`, `run` and `fault`."""
 GROUPS = {name: case.group for name, case in CASES.items()}
+GROUPS |= dict.fromkeys(gradients.CASES, "gradients")
 
 
 @dataclass(frozen=True)

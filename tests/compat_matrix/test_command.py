@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from dlbridge.compat_matrix.report import Change, Outcome, load
+from dlbridge.compat_matrix.report import Change, Key, Outcome, load
 
 from dlbridge.cli import main
 from tests.support import ROOT
@@ -56,7 +56,9 @@ def test_a_regression_exits_1(tmp_path, capsys):
     ],
 )
 def test_what_a_regression_is(old, new, worse):
-    assert Change(None, "native", Outcome(old), Outcome(new)).is_regression is worse
+    assert (
+        Change(Key("arrays", *"abcd"), "native", Outcome(old), Outcome(new)).is_regression is worse
+    )
 
 
 def one_line(capsys, arguments):

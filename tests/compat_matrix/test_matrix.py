@@ -8,13 +8,14 @@ import sys
 from collections import Counter
 
 import pytest
+from dlbridge.compat_matrix import gradients
 from dlbridge.compat_matrix.cases import CASES, STANDARD
 from dlbridge.compat_matrix.libraries import LIBRARIES
 from dlbridge.compat_matrix.report import Key, load
 from dlbridge.compat_matrix.running import script_for
 
 from dlbridge.dtypes import BY_NAME
-from tests.support import run_python
+from tests.support import cuda, run_python
 
 ON_CPU = [name for name, library in LIBRARIES.items() if "cpu" in library.makes]
 STRIDED = {"stepped", "reversed", "broadcast"}
@@ -95,6 +96,32 @@ def test_known_traps_are_seen(cells, key, native, reasons):
     cell = cells[key]
     assert cell.native.verdict in (native, "refused")  # a later release may refuse them cleanly
     assert (cell.dlbridge.verdict, cell.dlbridge.reasons) == ("copied", reasons)
+
+
+def test_gradients_cross_in_twelve_directions(cells):
+    for name in gradients.CASES:
+        found = [cell for key, cell in cells.items() if key[2] == name]
+        assert [cell.dlbridge.verdict in ("shared", "copied") for cell in found] == [True] * 12
+    assert cells["torch", "jax", "first-order"].dlbridge.verdict == "shared"
+    assert cells["tensorflow", "torch", "first-order"].native.verdict == "wrong"
+
+
+def test_cuda_cells_on_the_stand_in_driver(tmp_path):
+    command = [sys.executable, "-m", "dlbridge", "matrix", "--json", tmp_path / "matrix.json"]
+    command += ["--producer=dlbridge", "--consumer=numpy,dlbridge", "--device=cuda,cuda_host"]
+    subprocess.run([*command, "--workers=1"], env=cuda.environment(), check=True)
+    report = load(tmp_path / "matrix.json")
+    found = {
+        (k.device, k.consumer, c.dlbridge.verdict)
+        for k, c in report.cells.items()
+        if k.case != "empty"
+    }
+    assert found == {
+        ("cuda", "numpy", "copied"),
+        ("cuda", "dlbridge", "shared"),
+        ("cuda_host", "numpy", "shared"),
+        ("cuda_host", "dlbridge", "shared"),
+    }
 
 
 def test_an_absent_device_is_not_run(run):

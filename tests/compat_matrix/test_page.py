@@ -13,6 +13,7 @@ CELLS = {
         Outcome("crashed", MARKUP), Outcome("copied", "no negative strides")
     ),
     Key("arrays", "jax", "numpy", "int8", "cpu"): Cell(SHARED, SHARED),
+    Key("gradients", "torch", "jax", "first-order", "cpu"): Cell(Outcome("refused"), SHARED),
     Key("arrays", "cupy", "torch", "int8", "cuda"): Cell(ABSENT, ABSENT),
 }
 
@@ -52,6 +53,7 @@ def test_a_click_leads_to_the_message_and_the_script(find):
         ("producer", "jax", ["jax → numpy: 1 shared"]),
         ("case", "layout", ["numpy → torch: 1 crashed"]),
         ("verdict", "copied", ["numpy → torch: 1 crashed"]),
+        ("section", "gradients", ["torch → jax: 1 refused"]),
         ("device", "cuda", ["cupy → torch: 1 not run"]),
         ("verdict", "faults of dlbridge", []),
     ],
