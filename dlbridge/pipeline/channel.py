@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import socket
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _HEADER = struct.Struct("=Q")
@@ -16,7 +17,7 @@ _MOST_DESCRIPTORS = 64  # a worker's segments double in size, so it never has as
 
 
 class Placed:
-    """Stands for an array in a batch that is on its way."""
+    """Stands for an array in a batch that is on its way. `load_batch` puts the array there."""
 
     def __init__(self, *place: Any) -> None:
         self.place = place
@@ -25,6 +26,20 @@ class Placed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Placed, self.place
+
+
+class _BatchUnpickler(pickle.Unpickler):
+    arrive: Callable[..., Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.arrive if module == __name__ else super().find_class(module, name)
+
+
+def load_batch(data: bytes, arrive: Callable[..., Any]) -> Any:
+    """Unpickles a batch, with `arrive(*place)` for each array."""
+    unpickler = _BatchUnpickler(io.BytesIO(data))
+    unpickler.arrive = arrive
+    return unpickler.load()
 
 
 class Channel:

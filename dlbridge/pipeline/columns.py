@@ -21,9 +21,11 @@ from dlbridge.frameworks import Chunks, Consumer, Reading, framework_named
 from dlbridge.pipeline.delivery import Courier, Parcel, naming
 from dlbridge.tensors import stride_bits, summary
 
+_OURS = Consumer(framework_named("dlbridge").core)
+
 
 def read_here(x: Any) -> Reading | None:
-    return read(x, Consumer(framework_named("dlbridge").core))
+    return read(x, _OURS)
 
 
 def arrow_chunks(x: Any) -> list[Any] | None:
@@ -65,6 +67,7 @@ class Column:
         self.name, self.rows = name, 0
         self._pieces: deque[Any] = deque()
         self._start = 0  # in the first piece
+        self._kept = 0  # how many of the first pieces are our own copies
 
     def add(self, x: Any) -> None:
         if not hasattr(x, "__len__") or isinstance(x, str | bytes):
@@ -83,8 +86,14 @@ class Column:
 
     def keep(self) -> None:
         """Stops depending on memory that the source may fill again."""
-        pieces = list(self._cut(self.rows))
-        self._queue([piece.copy() if isinstance(piece, np.ndarray) else piece for piece in pieces])
+        if self._start:
+            self._queue(list(self._cut(self.rows)))
+        for place in range(self._kept, len(self._pieces)):
+            self._pieces[place] = self._own(self._pieces[place])
+        self._kept = len(self._pieces)
+
+    def _own(self, piece: Any) -> Any:
+        return piece.copy() if isinstance(piece, np.ndarray) else piece
 
     def _no_rows(self, x: Any) -> ArgumentError:
         return ArgumentError(
@@ -97,7 +106,7 @@ class Column:
         self.rows += sum(map(_length, pieces))
 
     def _cut(self, rows: int) -> Iterator[Any]:
-        self.rows -= rows
+        self.rows, self._kept = self.rows - rows, 0
         while rows:
             piece, start = self._pieces[0], self._start
             length = _length(piece)
@@ -168,12 +177,11 @@ class TensorColumn(Column):
         with self._explaining():
             return self._parcel(list(self._cut(rows)))
 
-    def keep(self) -> None:
-        for piece in list(self._cut(self.rows)):
-            if isinstance(piece, Tensor) and is_host(piece.device):
-                piece = host_copy(piece, piece.dtype)
-                self._made.append(piece)
-            self._queue([piece])
+    def _own(self, piece: Any) -> Any:
+        if isinstance(piece, Tensor) and is_host(piece.device):
+            piece = host_copy(piece, piece.dtype)
+            self._made.append(piece)
+        return piece
 
     def _tensor(self, piece: Any) -> Tensor:
         if isinstance(piece, Tensor):

@@ -16,6 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from dlbridge import _capsule
@@ -25,7 +26,7 @@ from dlbridge.bridge.crossing import Walk, carry_out
 from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.devices import CPU
 from dlbridge.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, type_name
-from dlbridge.pipeline.channel import Channel, Placed
+from dlbridge.pipeline.channel import Channel, load_batch
 from dlbridge.pipeline.errors import WorkerError, count
 from dlbridge.pipeline.iterating import with_progress
 from dlbridge.pipeline.memory import Segment
@@ -156,15 +157,12 @@ class _Worker:
             self._map(sizes)
         leases = [_Lease(self.memory, *place) for place in places]
 
-        def arrive(x: Any, path: str) -> Any:
-            if type(x) is not Placed:
-                return x
-            index, offset, shape, strides, key, traits = x.place
+        def arrive(index: int, offset: int, shape: Any, strides: Any, key: int, traits: int) -> Any:
             lease = leases[index]
             address = lease.address + offset
             return convert(_capsule.describe(address, shape, strides, key, (CPU, 0), traits, lease))
 
-        return map_leaves(arrive, pickle.loads(data))
+        return load_batch(data, arrive)
 
     def close(self, patient: bool) -> None:
         self.channel.close()
@@ -203,9 +201,8 @@ def _wait_for(wanted: _Worker, crew: list[_Worker]) -> None:
                 raise worker.death()
 
 
-def _converter(to: Any, request: Request) -> Callable[[Tensor], Any]:
-    device = request.device
-    return lambda tensor: _capsule.to(tensor, to, device=device)
+def _convert(to: Any, device: object, tensor: Tensor) -> Any:
+    return _capsule.to(tensor, to, device=device)
 
 
 def _in_workers(
@@ -291,7 +288,8 @@ def parallel_map(
     except TypeError:
         raise ArgumentTypeError(f"items must be iterable, not a {type_name(items)}.") from None
     if workers:
-        result = _in_workers(pack(fn), iterator, workers, depth, _converter(to, request))
+        convert = partial(_convert, to, request.device)
+        result = _in_workers(pack(fn), iterator, workers, depth, convert)
     else:
         result = _in_this_process(fn, iterator, request)
     return with_progress(result, operator.length_hint(items) or None) if progress else result

@@ -18,6 +18,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from dlbridge.errors import ArgumentError, ArgumentTypeError
+from dlbridge.pipeline.channel import Placed
 
 _importing_script: list[bool] = []
 
@@ -26,6 +27,8 @@ _importing_script: list[bool] = []
 def _by_value() -> Any:
     class Pickler(importlib.import_module("cloudpickle").Pickler):  # type: ignore[misc]
         def reducer_override(self, x: Any) -> Any:
+            if x is Placed or type(x) is Placed:  # in every batch, so spared the search below
+                return NotImplemented
             if isinstance(x, CodeType):  # cloudpickle drops the file name, which tracebacks need
                 return marshal.loads, (marshal.dumps(x),)
             return super().reducer_override(x)

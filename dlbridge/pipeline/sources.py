@@ -43,11 +43,23 @@ def _stream(source: Any) -> Iterator[Any]:
         yield from reader
 
 
+def _standard_tensors(column: Any) -> Any:
+    """Ray has tensor types of its own, which are lists with a shape."""
+    kind = column.type
+    if not getattr(kind, "extension_name", "").startswith("ray.data.arrow_tensor"):
+        return column
+    pa = needed("pyarrow", "reading Arrow data")
+    standard = pa.fixed_shape_tensor(kind.storage_type.value_type, kind.shape)
+    rows = (chunk.storage.cast(standard.storage_type) for chunk in column.chunks)
+    return pa.chunked_array(map(standard.wrap_array, rows), standard)
+
+
 def _ray(dataset: Any, columns: Sequence[str] | None) -> Iterator[Any]:
     if columns is not None and hasattr(dataset, "select_columns"):
         check_columns("columns=", columns, dataset.columns() or ())
         dataset = dataset.select_columns(list(columns))
-    yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+    for table in filter(len, dataset.iter_batches(batch_size=None, batch_format="pyarrow")):
+        yield dict(zip(table.column_names, map(_standard_tensors, table.columns), strict=True))
 
 
 def _scan(dataset: Any, columns: Sequence[str] | None) -> Iterator[Any]:

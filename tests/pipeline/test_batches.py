@@ -254,7 +254,7 @@ def test_one_array_gives_arrays(source):
 
 
 @pytest.mark.parametrize("target", ["jax", "mlx"])
-@pytest.mark.parametrize("size", [None, 3])
+@pytest.mark.parametrize("size", [None, 3, 11])
 def test_copy_true_is_safe_with_a_source_that_refills_its_array(target, size):
     def refilling():
         buffer = aligned(np.zeros(4), "int32")

@@ -105,7 +105,11 @@ def test_what_a_batch_may_hold():
 
     def built_in_place():
         array = full(1)
-        return array, dl.memory_stats().owned_bytes, array.ctypes.data
+        sys.address = array.ctypes.data
+        return array
+
+    def write_there():
+        ctypes.c_int32.from_address(sys.address).value = 99
 
     def refilled(value):
         array = vars(sys).setdefault("scratch", full(0))
@@ -113,19 +117,19 @@ def test_what_a_batch_may_hold():
         return array
 
     large_item = np.arange(2**20)
-    work = [nested, lambda: large_item + 1, lambda: "no array", built_in_place]
+    work = [nested, lambda: large_item + 1, lambda: "no array", built_in_place, write_there]
     work += [lambda value=value: refilled(value) for value in range(5)]
-    batch, large, plain, (built, _, address), *refills = parallel_map(call, work, workers=1)
+    batch, large, plain, built, _, *refills = parallel_map(call, work, workers=1)
     assert batch.note == ("text", None, b"x" * 2**22) and plain == "no array"
     arrays = batch.arrays
     assert arrays["a"] is arrays["b"] and arrays["none"].shape == (0, 2)
     assert [view.tolist() for view in arrays["views"]] == [[[1, 4], [2, 5], [3, 6]], [6, 5, 4]]
-    assert np.shares_memory(*arrays["views"])  # so neither was copied
+    assert np.shares_memory(*arrays["views"])
     assert [(x.dtype.name, x.tolist()) for x in arrays["odd"]] == [
         ("bfloat16", [1.5]), ("int32", [1, 2]), ("float32", 3),
     ]  # fmt: skip
     assert np.array_equal(large, large_item + 1) and large.ctypes.data % 64 == 0
-    assert built.ctypes.data % 4096 == address % 4096
+    assert built[:2].tolist() == [99, 1]  # the very memory that the worker built it in
     assert [set(array) for array in refills] == [{value} for value in range(5)]
 
 

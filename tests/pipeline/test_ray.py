@@ -20,7 +20,7 @@ def test_the_object_store_and_a_dataset():
         import pyarrow as pa
         import ray
         import ray._private.node
-        import ray.data
+        import ray.data.extensions
 
         # Even with no dashboard and no statistics, that process asks the clouds' metadata servers.
         assert hasattr(ray._private.node.Node, "start_api_server")
@@ -51,13 +51,14 @@ def test_the_object_store_and_a_dataset():
 
                 assert ray.get(look.remote(stored)) == (True, 0, 36)
 
-                rows = pa.FixedSizeListArray.from_arrays(values[:50].ravel(), 4)
+                images = values[:50].reshape(50, 2, 2)
+                rows = ray.data.extensions.ArrowTensorArray.from_numpy(images)
                 table = pa.table({"x": rows, "name": ["a"] * 50})
                 dataset = ray.data.from_arrow([table[:30], table[30:]])
                 dataset.context.execution_options.preserve_order = True
                 found = [b["x"] for b in dl.pipeline.batches(dataset, batch_size=16, columns=["x"])]
                 assert [len(x) for x in found] == [16, 16, 16, 2]
-                assert np.array_equal(np.concatenate(found), values[:50])
+                assert np.array_equal(np.concatenate(found), images)
             finally:
                 ray.shutdown()
         """,
