@@ -7,12 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dlbridge.bridge import auditing
 from dlbridge.errors import BridgeError, type_name
 from dlbridge.gradients import shapes, trees
-from dlbridge.gradients.errors import CapturedParameterWarning, GradientError, OutputError
+from dlbridge.gradients.errors import (
+    CapturedParameterWarning,
+    GradientError,
+    OutputError,
+    user_stacklevel,
+)
 from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
+from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.trees import Structure
 
 if TYPE_CHECKING:
@@ -71,8 +76,18 @@ class Signature:
             # `outputs=` may spell a structure in another way: a list for a tuple, or sorted keys.
             if structure != promised and (order := trees.arrange(structure, promised)) is not None:
                 arrays, structure = pick(arrays, order), promised
+        if structure != self.results:
+            self._check_statics(structure)
         self.results = structure
         return arrays, structure
+
+    def _check_statics(self, structure: Structure) -> None:
+        for value, *_ in trees.statics(structure):
+            if any(map(array_framework, getattr(value, "__dict__", {}).values())):
+                raise OutputError(
+                    f"{self.title} returned a {type_name(value)}, which holds arrays and is no "
+                    "container that can be rebuilt. Return a dict, a tuple or a dataclass."
+                )
 
     def describe(self, constants: Sequence[Any], operands: Sequence[Spec]) -> Description:
         """The results for such operands, without them."""
@@ -154,6 +169,6 @@ class Signature:
             f"{self.title} uses trainable parameters that are not its arguments ({shown}"
             f"{', ...' * (len(parameters) > 4)}). They will get no gradient. {advice}.",
             CapturedParameterWarning,
-            stacklevel=auditing.caller()[2],
+            stacklevel=user_stacklevel(),
         )
         self.warns = False

@@ -113,12 +113,12 @@ def arrange(structure: Structure, like: Structure) -> list[int] | None:
     """
     places = {path: index for index, path in enumerate(paths(structure))}
     order = [places.get(path, -1) for path in paths(like)]
-    alike = sorted(order) == list(range(len(places))) and _statics(structure) == _statics(like)
+    alike = sorted(order) == list(range(len(places))) and statics(structure) == statics(like)
     return order if alike else None
 
 
-def _statics(structure: Structure) -> list[Any]:
+def statics(structure: Structure) -> list[Any]:
     node, detail, children = structure
     if node == "static":
         return [] if detail[0] is None else [detail]
-    return [value for child in children for value in _statics(child)]
+    return [value for child in children for value in statics(child)]

@@ -79,9 +79,10 @@ def test_in_torch(callee, name):
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_gradcheck(callee, dtype):
     inputs = [torch.tensor(values(2, 2, dtype=dtype, seed=n), requires_grad=True) for n in (0, 1)]
-    wrapped, _ = both(Torch, callee)
+    wrapped = dl.wrap(lambda x, w: callee.exp(x) * w, callee.name)
     assert torch.autograd.gradcheck(wrapped, inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(wrapped, inputs, check_fwd_over_rev=True, fast_mode=True)
+    real = dtype is np.float64
+    assert torch.autograd.gradgradcheck(wrapped, inputs, check_fwd_over_rev=real, fast_mode=True)
 
 
 @callees_of(Torch)

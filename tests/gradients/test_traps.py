@@ -5,6 +5,7 @@ Complex numbers and second order are in test_directions.py.
 
 import copy
 import gc
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,6 @@ from tests.gradients.kits import (
     callers_of,
     values,
 )
-from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::dlbridge.CapturedParameterWarning")
 X = values(4, 3)
@@ -223,6 +223,13 @@ def test_write_that_starts_later():
         wrapped(jnp.ones(64))
 
 
+def test_writing_to_a_result_spares_what_the_callee_captured():
+    constant, variable = jnp.ones(16), tf.Variable(tf.ones(16), trainable=False)
+    dl.wrap(lambda x: constant, "jax")(torch.ones(1)).zero_()
+    dl.wrap(lambda x: variable, "tensorflow")(torch.ones(1)).zero_()
+    assert constant.sum() == variable.numpy().sum() == 16
+
+
 def test_returned_parameter_is_not_shared_with_an_immutable_array():
     weight = torch.ones(16, 16)
     results = dl.wrap(lambda x: (weight, weight.T), "torch")(jnp.ones(1))
@@ -233,8 +240,9 @@ def test_returned_parameter_is_not_shared_with_an_immutable_array():
 @ways
 def test_captured_torch_parameter_is_reported(way):
     layer = torch.nn.Linear(3, 2)
-    with pytest.warns(dl.CapturedParameterWarning, match=r"float32\[2, 3\].*no gradient"):
+    with pytest.warns(dl.CapturedParameterWarning, match=r"float32\[2, 3\].*no gradient") as caught:
         _, gradient = way(dl.wrap(layer, "torch"), X)
+    assert caught[0].filename == __file__
     assert_close(gradient[0], layer.weight.sum(0))
     assert layer.weight.grad is None
     way(dl.wrap(layer.requires_grad_(False), "torch"), X)
@@ -366,15 +374,14 @@ def test_xlas_buffers_are_lent_and_results_are_copied_in():
 
 
 def test_jit_inside_torch_inside_jit_does_not_hang():
-    code = """
-        import jax, jax.numpy as jnp, torch
-        inner = dl.wrap(jax.jit(lambda x: dl.wrap(torch.sin, "torch")(x @ x)), "jax")
-        outer = dl.wrap(lambda x: inner(x * 2), "torch")
-        x = jnp.full((128, 128), 0.01)
-        found = jax.jit(jax.grad(lambda x: outer(x).sum()))(x)
-        print(jnp.allclose(found, jax.grad(lambda x: jnp.sin(4 * x @ x).sum())(x), rtol=1e-3))
-    """
-    assert run_python(code, timeout=90) == "True"
+    inner = dl.wrap(jax.jit(lambda x: dl.wrap(torch.sin, "torch")(x @ x)), "jax")
+    outer = dl.wrap(lambda x: inner(x * 2), "torch")
+    step, x = jax.jit(jax.grad(lambda x: outer(x).sum())), np.full((128, 128), 0.01, np.float32)
+    found = []
+    thread = threading.Thread(target=lambda: found.append(np.asarray(step(x))), daemon=True)
+    thread.start()
+    thread.join(90)
+    assert_close(found, np.full(x.shape, 8 * 1.28 * np.cos(4 * 1.28 * 0.01)), 1e-3)
 
 
 def torch_step():

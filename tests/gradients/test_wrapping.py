@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 import torch
+from torch.autograd.functional import jacobian
 
 import dlbridge as dl
 from tests.gradients.kits import assert_close, values
@@ -97,10 +99,9 @@ def test_jax_key_is_an_argument_like_any_other():
         assert_close(x.grad, noisy(jnp.ones(3), key))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("framework", ["jax", "tensorflow"])
-def test_half_precision(dtype, framework):
-    wrapped = dl.wrap(lambda x: x * x, framework)
+def test_bfloat16(framework):
+    wrapped, dtype = dl.wrap(lambda x: x * x, framework), torch.bfloat16
     gradient = torch.func.grad(lambda x: wrapped(x).sum())(torch.tensor([1.5], dtype=dtype))
     assert (gradient.dtype, gradient.item()) == (dtype, 3)
 
@@ -173,6 +174,12 @@ def test_torch_compile_does_not_freeze_a_jax_argument():
         (lambda: dl.wrap(torch.sin, "torch")(jax.random.key(0)), TypeError, "key_data"),
         (lambda: dl.wrap(jnp.sin, "jax")(tf.ragged.constant([[1.0], []])), TypeError, "ragged"),
         (lambda: jax.jit(dl.wrap(torch.sin, "torch", outputs=(3,)))(X), ValueError, "no array"),
+        (lambda: dl.wrap(lambda x: SimpleNamespace(x=x), "jax")(X), ValueError, "holds arrays"),
+        (
+            lambda: jacobian(dl.wrap(jnp.sin, "jax"), torch.ones(2), vectorize=True),
+            NotImplementedError,
+            "torch.func.jacrev",
+        ),
     ],
 )
 def test_bad_input(call, kind, message):

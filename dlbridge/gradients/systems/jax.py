@@ -17,7 +17,8 @@ from jax.interpreters import ad, batching, mlir
 
 from dlbridge._capsule import to
 from dlbridge.errors import PrecisionWarning
-from dlbridge.gradients import shapes
+from dlbridge.gradients import shapes, sharing
+from dlbridge.gradients.errors import user_stacklevel
 from dlbridge.gradients.programs import Call, Jvp, Outputs, Places, Program, Trail, Vjp, pick, place
 from dlbridge.gradients.shapes import Description, Spec
 from dlbridge.gradients.systems import array_framework, jax_compiled
@@ -113,6 +114,12 @@ class JaxCallee(Callee):
             # Rounded as JAX itself rounds a NumPy argument.
             return to(x, "jax", copy=True, dtype=jax.dtypes.canonicalize_dtype(x.dtype))
         return super().constant(x)
+
+    def adopt(self, results: list[Any]) -> list[Any]:
+        for index in range(len(results)):  # the caller may write to it, so no captured array
+            if not self.follows(results[index]) and sharing.is_held(results, index):
+                results[index] = to(results[index], "jax", copy=True)
+        return super().adopt(results)
 
     def cast(self, x: Any, like: Any) -> Any:
         return x if x.dtype == like.dtype else x.astype(like.dtype)
@@ -289,7 +296,7 @@ def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
                 f"{call.program.signature.title} returns {spec}, which is rounded to "
                 f"{_held_as(spec)} because jax_enable_x64 is off. Cast it, or turn x64 on.",
                 PrecisionWarning,
-                stacklevel=2,
+                stacklevel=user_stacklevel(),
             )
     return [jax.core.ShapedArray(spec.shape, _held_as(spec)) for spec in specs]
 

@@ -107,7 +107,11 @@ class TensorFlowCallee(Callee):
         return super().is_result(x) or _is_keras_variable(x)
 
     def adopt(self, results: list[Any]) -> list[Any]:
-        return super().adopt([_dense(x.value if _is_keras_variable(x) else x) for x in results])
+        values = [x.value if _is_keras_variable(x) else x for x in results]
+        # The caller may write to a result, and reading a variable gives its own memory.
+        return super().adopt(
+            [tf.raw_ops.DeepCopy(x=x) if isinstance(x, tf.Variable) else _dense(x) for x in values]
+        )
 
     def cast(self, x: Any, like: Any) -> Any:
         return x if x.dtype == like.dtype else tf.cast(x, like.dtype)

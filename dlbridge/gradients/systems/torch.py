@@ -253,6 +253,11 @@ def _is_proxied() -> bool:
 
 
 def _readable(x: Any) -> Any:
+    if torch._C._functorch.is_legacy_batchedtensor(x):
+        raise NoDerivativeError(
+            "a wrapped function has no rule for vectorize=True or is_grads_batched=True, which use "
+            "PyTorch's old vmap. Use torch.func.jacrev, jacfwd or vmap."
+        )
     return torch.zeros_like(x) if x._is_zerotensor() else x.detach() if x.requires_grad else x
 
 
