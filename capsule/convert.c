@@ -39,6 +39,10 @@ static bool describe(DLDataType dtype, Number *number) {
 
 bool conversion_prepare(Conversion *c, DLDataType from, uint32_t from_traits, DLDataType to,
                         uint32_t to_traits) {
+    if (dtype_equal(from, to) && !((from_traits | to_traits) & TRAITS_RAW & ~TRAIT_BYTE_STRIDES)) {
+        *c = (Conversion){.kernels = kernels_current()};
+        return true;
+    }
     bool numbers = describe(from, &c->from);
     numbers &= describe(to, &c->to);
     /* Signs undo themselves, so a lazy destination is filled with the opposite ones. */
@@ -179,11 +183,15 @@ bool conversion_run(const Conversion *c, char *to, const char *from, int64_t cou
     bool encodes = (c->casts || negates) && c->to.form != FORM_PLAIN;
     bool widens = c->from.components < c->to.components;
     bool casts = c->from.kind != c->to.kind;
+    bool narrows_twice =
+        encodes && casts && c->to.kind == KIND_F32 && kind_bytes[c->from.kind] >= 4;
+    bool through_double = narrows_twice && c->from.kind != KIND_F64;
     Run run;
     run.values = from;
     run.destination = to;
     run.turn = 0;
-    run.steps_left = c->swap_in + decodes + negates + casts + encodes + widens + c->swap_out;
+    run.steps_left =
+        c->swap_in + decodes + negates + casts + through_double + encodes + widens + c->swap_out;
 
     bool fits = true;
     count *= c->from.components;
@@ -193,7 +201,9 @@ bool conversion_run(const Conversion *c, char *to, const char *from, int64_t cou
         decode(&run, c, count);
     if (negates)
         negate(&run, c, count);
-    if (casts && encodes && c->from.kind == KIND_F64 && c->to.kind == KIND_F32)
+    if (through_double)
+        apply(&run, c->kernels->casts[c->from.kind][KIND_F64], count);
+    if (narrows_twice)
         apply(&run, round_to_odd, count);
     else if (casts)
         fits &= apply(&run, c->kernels->casts[c->from.kind][c->to.kind], count);

@@ -5,6 +5,8 @@
 #include "convert.h"
 #include "threads.h"
 
+#define GATHER_LENGTH 256
+
 /* Strides count bytes, or bits on a packed side. */
 typedef struct {
     int64_t extent, to, from;
@@ -17,6 +19,8 @@ typedef struct {
     CopySide to, from;
     int64_t to_item, from_item; /* bytes of an element that is not packed */
     bool plain;                 /* only bytes are moved */
+    bool gathers;               /* the columns lie at `offsets` in the source */
+    int64_t offsets[GATHER_LENGTH];
     Conversion conversion;
     Mover in, out; /* `in` alone for a plain copy; else to and from the tiles */
     int64_t tile_rows, tile_columns;
@@ -73,20 +77,58 @@ static void fold_short_runs(Plan *plan) {
     memmove(plan->axes, plan->axes + 1, (size_t)--plan->count * sizeof(Axis));
 }
 
-/* The rows follow the axis along which the source is densest, if that is not the columns'. */
+/* The axis along which the source is densest; 0 if that is the columns'. */
+static int densest_axis(const Plan *plan) {
+    const Axis *axes = plan->axes;
+    int best = 0;
+    for (int i = 1; i < plan->count; i++)
+        if (axes[i].from != 0 &&
+            (magnitude(axes[i].from) < magnitude(axes[best].from) || (plan->gathers && !best)))
+            best = i;
+    return best;
+}
+
+/* Tiny blocks would cost more in calls than in moves. So the innermost axes become one row, with a
+ * table of where its items lie in the source. */
+static void gather_short_axes(Plan *plan) {
+    Axis *axes = plan->axes;
+    int rows = densest_axis(plan), merged = 0;
+    int64_t length = 1;
+    plan->offsets[0] = 0;
+    if (plan->count < 3 || axes[0].extent * axes[rows ? rows : 1].extent >= GATHER_LENGTH ||
+        (axes[0].from == plan->from_item && axes[0].extent >= 16) || is_packed(&plan->to) ||
+        is_packed(&plan->from))
+        return;
+    for (; merged < plan->count && axes[merged].to == length * plan->to_item &&
+           length * axes[merged].extent <= GATHER_LENGTH && length < GATHER_LENGTH / 8;
+         length *= axes[merged++].extent)
+        for (int64_t i = length; i < length * axes[merged].extent; i++)
+            plan->offsets[i] = plan->offsets[i - length] + axes[merged].from;
+    if (!(plan->gathers = merged > 0))
+        return;
+    axes[0] = (Axis){length, plan->to_item, 0};
+    plan->count -= merged - 1;
+    memmove(axes + 1, axes + merged, (size_t)(plan->count - 1) * sizeof(Axis));
+}
+
+/* The rows follow the source, unless that makes the blocks tiny after all. */
 static void choose_rows(Plan *plan) {
     while (plan->count < 2)
         plan->axes[plan->count++] = (Axis){1, plan->to_item, plan->from_item};
     Axis *axes = plan->axes;
-    int best = 0;
-    for (int i = 1; i < plan->count; i++)
-        if (axes[i].from != 0 && magnitude(axes[i].from) < magnitude(axes[best].from))
-            best = i;
-    if (best > 1) {
+    int best = densest_axis(plan);
+    if (best > 1 && !(plan->gathers && axes[0].extent * axes[best].extent < GATHER_LENGTH / 8)) {
         Axis rows = axes[best];
         memmove(axes + 2, axes + 1, (size_t)(best - 1) * sizeof(Axis));
         axes[1] = rows;
     }
+}
+
+static void prepare_source(Plan *plan, BlockStrides strides, int64_t rows, int64_t columns) {
+    if (plan->gathers)
+        plan->conversion.kernels->prepare_gather(&plan->in, strides, plan->offsets);
+    else
+        plan->conversion.kernels->prepare(&plan->in, strides, rows, columns);
 }
 
 static void prepare_movers(Plan *plan) {
@@ -94,7 +136,7 @@ static void prepare_movers(Plan *plan) {
     const Kernels *kernels = plan->conversion.kernels;
     if (plan->plain) {
         BlockStrides strides = {plan->to_item, rows.to, columns.to, rows.from, columns.from};
-        kernels->prepare(&plan->in, strides, rows.extent, columns.extent);
+        prepare_source(plan, strides, rows.extent, columns.extent);
         return;
     }
     int64_t widest = plan->from_item > plan->to_item ? plan->from_item : plan->to_item;
@@ -106,9 +148,8 @@ static void prepare_movers(Plan *plan) {
 
     /* A tile's rows are `tile_columns` apart, also in the narrower tiles at the edge. */
     int64_t in = plan->from_item, out = plan->to_item;
-    kernels->prepare(&plan->in,
-                     (BlockStrides){in, plan->tile_columns * in, in, rows.from, columns.from},
-                     plan->tile_rows, plan->tile_columns);
+    prepare_source(plan, (BlockStrides){in, plan->tile_columns * in, in, rows.from, columns.from},
+                   plan->tile_rows, plan->tile_columns);
     kernels->prepare(&plan->out,
                      (BlockStrides){out, rows.to, columns.to, plan->tile_columns * out, out},
                      plan->tile_rows, plan->tile_columns);
@@ -260,6 +301,8 @@ CopyStatus copy_run(const CopyJob *job) {
     collapse_axes(&plan, job);
     if (plan.plain)
         fold_short_runs(&plan);
+    plan.gathers = false;
+    gather_short_axes(&plan);
     choose_rows(&plan);
     prepare_movers(&plan);
     plan.split = 0;

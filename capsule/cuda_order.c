@@ -13,9 +13,10 @@ typedef struct Order {
      * which then waits for everything that is queued on that device. */
     uint64_t unwatched_devices;
     /* The producer's allocator hands memory out again in the order of this stream, so work there
-     * need not be waited for. Null if it is not known. */
-    CUstream origin;
+     * need not be waited for. Its handle is null if it is not known. */
+    Lane origin;
     bool left_origin;
+    bool lends_pinned; /* once exported, it may be in any library's transfer, on any device */
     Event waits[MAX_LANES + MAX_DEVICES + 1]; /* what a deferred release waits for */
     int wait_count;
 } Order;
@@ -54,6 +55,8 @@ static Order *record_of(Manager *manager, const Lane *lane, bool in_use) {
     order->wait_count = 0;
     if (in_use && is_on_gpu(manager))
         order->lanes[order->lane_count++] = usual;
+    if (manager->root->from_default_stream)
+        order->origin = usual;
     if (atomic_compare_exchange_strong(&manager->root->order, &other, order))
         return order;
     PyMem_RawFree(order);
@@ -86,12 +89,12 @@ static CUresult mark(Order *order, const Lane *lane) {
         event_destroy(&order->last);
         order->last = now;
     }
-    order->left_origin |= lane->handle != order->origin;
+    order->left_origin |= !same_lane(lane, &order->origin);
     return result;
 }
 
 static CUresult enrol(Order *order, const Lane *lane) {
-    order->left_origin |= lane->handle != order->origin;
+    order->left_origin |= !same_lane(lane, &order->origin);
     for (int i = 0; i < order->lane_count; i++)
         if (same_lane(&order->lanes[i], lane))
             return CUDA_SUCCESS;
@@ -111,15 +114,17 @@ static int finish(CUresult result, const Lane *lane) {
 
 int order_import(Manager *manager, const Lane *from, const Lane *to) {
     bool stays = from && same_lane(from, to);
-    if (stays && to->handle == CU_STREAM_LEGACY && !manager->root->order)
+    bool known = manager->root != manager; /* from an earlier import */
+    if (stays && to->handle == CU_STREAM_LEGACY && !known) {
+        manager->from_default_stream = true;
         return cuda_is_forked() ? cuda_open(to->device) : 0;
-    bool known = manager->root->order;
-    Order *order = record_of(manager, to, false);
+    }
+    Order *order = record_of(manager, to, known);
     if (!order)
         return -1;
     LOCK();
     if (from && !known)
-        order->origin = from->handle;
+        order->origin = (Lane){from->handle, from->device, NULL};
     CUresult result = from && !stays ? wait_for_lane(to, from) : CUDA_SUCCESS;
     if (!result)
         result = join(order, to);
@@ -128,7 +133,7 @@ int order_import(Manager *manager, const Lane *from, const Lane *to) {
 
 int order_hand_over(Manager *manager, const Lane *lane) {
     Lane usual = default_lane(manager);
-    if (!manager->root->order && same_lane(lane, &usual))
+    if (!manager->root->order && manager->root->from_default_stream && same_lane(lane, &usual))
         return cuda_is_forked() ? cuda_open(lane->device) : 0;
     Order *order = record_of(manager, lane, true);
     if (!order)
@@ -136,6 +141,13 @@ int order_hand_over(Manager *manager, const Lane *lane) {
     LOCK();
     CUresult result = join(order, lane);
     return finish(result ? result : enrol(order, lane), lane);
+}
+
+int order_watch_exports(Manager *manager, const Lane *lane) {
+    Order *order = record_of(manager, lane, false);
+    if (order)
+        order->lends_pinned = true;
+    return order ? 0 : -1;
 }
 
 int order_before_work(Manager *manager, const Lane *lane) {
@@ -167,8 +179,11 @@ int order_wait(Manager *manager) {
         return is_on_gpu(manager) ? cuda_open(own.device) : 0;
     if (!is_on_gpu(manager)) {
         LOCK();
+        bool idle = !order->last.handle;
         own.device = order->last.device;
         UNLOCK();
+        if (idle)
+            return 0;
     }
     if (cuda_open(own.device) < 0)
         return -1;
@@ -285,7 +300,10 @@ bool order_defers_release(Manager *root) {
     Order *order = root->order;
     if (cuda_is_forked()) /* the memory is the parent's; its deleter would call the driver */
         return order || is_on_gpu(root) || DESCRIPTION(root)->device.device_type == kDLCUDAHost;
-    if (!order || !order->left_origin)
+    if (order && order->lends_pinned && root->exported)
+        for (int device = 0; device < MAX_DEVICES; device++)
+            order->unwatched_devices |= (uint64_t)(cuda_context(device) != NULL) << device;
+    if (!order || !(order->left_origin || (order->lends_pinned && root->exported)))
         return false;
     if (!Py_IsInitialized())
         return true;

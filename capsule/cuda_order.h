@@ -22,6 +22,9 @@ int order_import(Manager *manager, const Lane *from, const Lane *to);
 /* Makes the lane wait for the pending work, and notes that the memory is now in use there. */
 int order_hand_over(Manager *manager, const Lane *lane);
 
+/* For new pinned memory: if it is ever exported, its release waits for the devices in use. */
+int order_watch_exports(Manager *manager, const Lane *lane);
+
 /* Bracket work of our own: the first makes the lane wait, the second marks the work's end. */
 int order_before_work(Manager *manager, const Lane *lane);
 int order_after_work(Manager *manager, const Lane *lane);

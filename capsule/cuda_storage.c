@@ -14,10 +14,16 @@ static void free_block(Spare *stolen) {
     Block *block = (Block *)stolen;
     CUresult ignored;
     CUdeviceptr address = (uintptr_t)block->address;
+    /* But for a pool's, a free waits for the device, where a callback may be waiting for the GIL.
+     */
+    bool waits = block->kind != POOLED && Py_IsInitialized() && interpreter_is_attached();
+    PyThreadState *thread = waits ? PyEval_SaveThread() : NULL;
     IN_CONTEXT(block->device, ignored,
                block->kind == PINNED   ? driver.cuMemFreeHost(block->address)
                : block->kind == POOLED ? driver.cuMemFreeAsync(address, CU_STREAM_LEGACY)
                                        : driver.cuMemFree_v2(address));
+    if (thread)
+        PyEval_RestoreThread(thread);
     free(block);
 }
 
@@ -97,7 +103,7 @@ int cuda_storage_attach(Manager *manager, const Lane *lane) {
     tensor->data = block->address;
     manager->owner = (Owner){release_block, block, OWNER_FOREIGN};
     manager->traits &= ~(uint32_t)TRAIT_ABSENT;
-    return pinned ? 0 : order_after_work(manager, lane);
+    return pinned ? order_watch_exports(manager, lane) : order_after_work(manager, lane);
 }
 
 int cuda_storage_init(PyObject *Py_UNUSED(module)) {

@@ -18,9 +18,11 @@ typedef struct {
 /* A recipe for a run of units that lie side by side in the destination and close together in the
  * source. Each 32 bytes of output are blended from a few 16-byte loads for either half. */
 typedef struct {
-    int64_t width, step; /* a unit's bytes, and the distance between units in the source */
-    int units, vectors;  /* after so many units, which fill so many vectors, the recipe repeats */
-    int loads;           /* 0 if there is no recipe */
+    int64_t width, step;   /* a unit's bytes, and the distance between units in the source */
+    int units, vectors;    /* after so many units, which fill so many vectors, the recipe repeats */
+    int64_t parts, margin; /* a unit's items; the units at the high end that are moved singly */
+    int unit_shift;        /* log2(units) */
+    int loads;             /* 0 if there is no recipe */
     int64_t offsets[SHUFFLE_VECTORS][SHUFFLE_LOADS][2];
     uint8_t masks[SHUFFLE_VECTORS][SHUFFLE_LOADS][32];
 } Shuffle;
@@ -30,6 +32,7 @@ typedef struct Mover {
     void (*run)(const struct Mover *, char *to, const char *from, int64_t rows, int64_t columns);
     BlockStrides strides;
     Shuffle shuffle;
+    const int64_t *offsets; /* for `gather` */
 } Mover;
 
 /* The number types of C, in which casts are done. */
@@ -49,6 +52,9 @@ typedef struct {
     /* `rows` and `columns` are those of a whole block; `run` may then be given parts of one, but
      * a short row always whole. */
     void (*prepare)(Mover *mover, BlockStrides strides, int64_t rows, int64_t columns);
+    /* Likewise, for whole rows that are adjacent in the destination, and whose items lie at these
+     * offsets (borrowed) in the source. */
+    void (*prepare_gather)(Mover *mover, BlockStrides strides, const int64_t *offsets);
     CastLoop casts[KIND_COUNT][KIND_COUNT]; /* [from][to] */
     CastLoop swap[3];                       /* of 2, 4 and 8 bytes */
     CastLoop from_bfloat16, to_bfloat16;    /* to and from float32 */
@@ -73,6 +79,8 @@ void kernels_select(const char *name);
 #endif
 
 void IN_SET(prepare_move)(Mover *mover, BlockStrides strides, int64_t rows, int64_t columns);
+
+void IN_SET(prepare_gather)(Mover *mover, BlockStrides strides, const int64_t *offsets);
 
 /* Each of these takes the mover over and returns true if it suits the block. */
 bool IN_SET(prepare_shuffle)(Mover *mover, int64_t rows, int64_t columns);

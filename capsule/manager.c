@@ -14,6 +14,8 @@ static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t s
     manager->owner = (Owner){NULL, NULL, OWNER_PLAIN};
     manager->producer = NULL;
     atomic_init(&manager->order, NULL);
+    atomic_init(&manager->exported, false);
+    manager->from_default_stream = false;
     manager->size = size;
     manager->traits = traits;
     manager->first_bit = 0;
@@ -177,12 +179,18 @@ void manager_release(Manager *manager) {
 
 int manager_traverse(Manager *manager, visitproc visit, void *arg) {
     Manager *root = manager->root;
-    if (atomic_load(&manager->count) != 1 || atomic_load(&root->count) != 1)
+    /* With work pending, the owner may have to outlive the collection that takes the tensor. */
+    if (root->order || atomic_load(&manager->count) != 1 || atomic_load(&root->count) != 1)
         return 0;
     if (root->owner.release == release_object)
         Py_VISIT((PyObject *)root->owner.context);
     Py_VISIT(root->producer);
     return 0;
+}
+
+static void begin_export(Manager *manager) {
+    atomic_store_explicit(&manager->root->exported, true, memory_order_relaxed);
+    statistic_add(&statistics.exports, 1);
 }
 
 static void end_export(Manager *manager) {
@@ -208,13 +216,13 @@ DLManagedTensorVersioned *manager_as_versioned(Manager *stolen, uint64_t extra_f
         managed->flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
     if (dtype_bits(managed->dl_tensor.dtype) % 8 && !(stolen->traits & TRAIT_PACKED))
         managed->flags |= DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED;
-    statistic_add(&statistics.exports, 1);
+    begin_export(stolen);
     return managed;
 }
 
 DLManagedTensor *manager_as_legacy(Manager *stolen) {
     stolen->legacy = (DLManagedTensor){*DESCRIPTION(stolen), stolen, delete_legacy};
-    statistic_add(&statistics.exports, 1);
+    begin_export(stolen);
     return &stolen->legacy;
 }
 

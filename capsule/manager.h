@@ -31,6 +31,8 @@ typedef struct Manager {
     Owner owner;
     PyObject *producer;            /* of memory whose streams only it can order; may be null */
     _Atomic(struct Order *) order; /* the CUDA work pending on a root; see cuda_order.h */
+    atomic_bool exported;          /* whether a root's memory has gone to another library */
+    bool from_default_stream;      /* whether its producer is known to work there alone */
     int64_t size;                  /* elements */
     uint32_t traits;
     uint8_t first_bit; /* where packed data starts in its first byte */

@@ -97,7 +97,8 @@ Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObje
     int traits = manager ? read_traits(tensor, description.dtype, calls) : -1;
     /* The storage, unlike the tensor, keeps the memory through `set_` and `tensor.data = ...`. */
     PyObject *storage = traits >= 0 ? PyObject_CallOneArg(CALL(STORAGE), tensor) : NULL;
-    if (storage && (!on_cpu || forbid_resizing(manager, tensor, storage, calls) == 0)) {
+    if (storage && (on_cpu ? forbid_resizing(manager, tensor, storage, calls) == 0
+                           : manager->size == 0 || lies_within(manager, storage, calls))) {
         manager->traits = (uint32_t)traits;
         manager_own_object(manager, storage);
     } else {

@@ -210,6 +210,10 @@ GETTER(traits) {
     return PyLong_FromUnsignedLong(MANAGER(self)->traits);
 }
 
+GETTER(first_bit) {
+    return PyLong_FromLong(MANAGER(self)->first_bit);
+}
+
 GETTER(cuda_interface) {
     return PyObject_CallOneArg(hooks.cuda_interface, self);
 }
@@ -226,6 +230,7 @@ static PyGetSetDef attributes[] = {
     {"readonly", get_readonly, NULL, "Whether the memory must not be written to.", NULL},
     {"__cuda_array_interface__", get_cuda_interface, NULL, NULL, NULL},
     {"_traits", get_traits, NULL, NULL, NULL},
+    {"_first_bit", get_first_bit, NULL, NULL, NULL},
     {"_guard", get_guard, set_guard, NULL, NULL},
     {0},
 };

@@ -41,6 +41,8 @@ def _view(key: int, shape: Any, packed: bool, little_endian: bool, data: Any) ->
     if not 0 <= operator.index(key) < 2**32:
         raise ValueError(f"{key} is no dtype")
     dtype, raw = dtypes.from_key(key), _capsule.read_buffer(data)
+    if not _capsule.can_cast(key, key):
+        raise ValueError(f"{dtype} is too wide to be packed")
     traits = raw._traits & _capsule.TRAITS_READ_ONLY
     if packed and dtype.bits * dtype.lanes % 8:
         traits |= _capsule.TRAIT_PACKED

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlbridge import _capsule
 from dlbridge.devices import CUDA, CUDA_MANAGED, ROCM, Device, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError
 
-LEGACY_DEFAULT = 1
+LEGACY_DEFAULT, PER_THREAD_DEFAULT = 1, 2
 
 _entered: ContextVar[tuple[Stream, ...]] = ContextVar("dlbridge_streams", default=())
 
@@ -98,6 +98,13 @@ class Stream:
         return f"Stream({str(self._device)!r}, handle={self._handle:#x})"
 
 
+class NumberedStream(NamedTuple):
+    """A bare handle whose device is known."""
+
+    cuda_stream: int
+    device_index: int
+
+
 def current_stream(code: int, index: int) -> Stream | None:
     """The innermost stream entered for a device. None stands for its default stream."""
     if code in (CUDA, CUDA_MANAGED):
@@ -128,6 +135,7 @@ def _handle_of(stream: Any, code: int, index: int) -> tuple[int, int, bool]:
         )
     kind = type(stream)
     owns = kind.__name__ == "Stream" and kind.__module__.startswith("cupy.")
+    owns = owns and handle != PER_THREAD_DEFAULT  # which is another stream on another thread
     own_index = getattr(stream, "device_index", getattr(stream, "device_id", -1))
     default = 0 if code == ROCM else LEGACY_DEFAULT
     return handle or default, own_index if own_index >= 0 else index, owns

@@ -115,7 +115,8 @@ def extent(tensor: Tensor) -> tuple[int, int]:
     width, unit = stride_bits(tensor)
     spans = [(n - 1) * s * unit for n, s in zip(tensor.shape, tensor.strides, strict=True)]
     below, above = sum(min(s, 0) for s in spans), sum(max(s, 0) for s in spans) + width
-    return tensor.data_ptr + below // 8, tensor.data_ptr + (above + 7) // 8
+    start = 8 * tensor.data_ptr + tensor._first_bit
+    return (start + below) // 8, (start + above + 7) // 8
 
 
 def summary(dtype: dtypes.DType, shape: Sequence[int]) -> str:

@@ -10,6 +10,21 @@ static ALWAYS_INLINE void move_item(char *to, const char *from, int64_t item, si
         memcpy(to + item - part, from + item - part, part);
 }
 
+/* clang-format off */
+#define FOR_SIZE(item, DO) \
+    if (item == 1) DO(1, 1); \
+    else if (item == 2) DO(2, 2); \
+    else if (item == 4) DO(4, 4); \
+    else if (item == 8) DO(8, 8); \
+    else if (item == 16) DO(16, 16); \
+    else if (item < 4) DO(item, 2); \
+    else if (item < 8) DO(item, 4); \
+    else if (item < 16) DO(item, 8); \
+    else if (item <= 32) DO(item, 16); \
+    else if (item <= 64) DO(item, 32); \
+    else DO(item, 0)
+/* clang-format on */
+
 static ALWAYS_INLINE void move_sized(BlockStrides s, char *to, const char *from, int64_t rows,
                                      int64_t columns, int64_t item, size_t part) {
     for (int64_t row = 0; row < rows; row++) {
@@ -22,6 +37,12 @@ static ALWAYS_INLINE void move_sized(BlockStrides s, char *to, const char *from,
                 memcpy(out + column * item, value, part);
             continue;
         }
+        if (s.to_column == item) {
+#pragma GCC unroll 8
+            for (int64_t column = 0; column < columns; column++, in += s.from_column)
+                move_item(out + column * item, in, item, part);
+            continue;
+        }
 #pragma GCC unroll 4
         for (int64_t column = 0; column < columns; column++)
             move_item(out + column * s.to_column, in + column * s.from_column, item, part);
@@ -30,21 +51,33 @@ static ALWAYS_INLINE void move_sized(BlockStrides s, char *to, const char *from,
 
 void IN_SET(move_items)(const BlockStrides *strides, char *to, const char *from, int64_t rows,
                         int64_t columns) {
-    int64_t item = strides->item;
 #define MOVE(item, part) move_sized(*strides, to, from, rows, columns, item, part)
-    /* clang-format off */
-    if (item == 1) MOVE(1, 1);
-    else if (item == 2) MOVE(2, 2);
-    else if (item == 4) MOVE(4, 4);
-    else if (item == 8) MOVE(8, 8);
-    else if (item == 16) MOVE(16, 16);
-    else if (item < 4) MOVE(item, 2);
-    else if (item < 8) MOVE(item, 4);
-    else if (item < 16) MOVE(item, 8);
-    else if (item <= 32) MOVE(item, 16);
-    else if (item <= 64) MOVE(item, 32);
-    else MOVE(item, 0);
-    /* clang-format on */
+    FOR_SIZE(strides->item, MOVE);
+}
+
+static ALWAYS_INLINE void gather_sized(const Mover *mover, char *to, const char *from, int64_t rows,
+                                       int64_t columns, int64_t item, size_t part) {
+    const int64_t *offsets = mover->offsets, to_row = mover->strides.to_row;
+    const int64_t from_row = mover->strides.from_row;
+    for (int64_t row = 0; row < rows; row++) {
+        char *restrict out = to + row * to_row;
+        const char *in = from + row * from_row;
+#pragma GCC unroll 4
+        for (int64_t column = 0; column < columns; column++)
+            move_item(out + column * item, in + offsets[column], item, part);
+    }
+}
+
+static void run_gather(const Mover *mover, char *to, const char *from, int64_t rows,
+                       int64_t columns) {
+#define GATHER(item, part) gather_sized(mover, to, from, rows, columns, item, part)
+    FOR_SIZE(mover->strides.item, GATHER);
+}
+
+void IN_SET(prepare_gather)(Mover *mover, BlockStrides strides, const int64_t *offsets) {
+    mover->strides = strides;
+    mover->offsets = offsets;
+    mover->run = run_gather;
 }
 
 static void run_items(const Mover *mover, char *to, const char *from, int64_t rows,

@@ -179,6 +179,7 @@ static bool narrow_to_float16(char *to, const char *from, int64_t count) {
 const Kernels IN_SET(kernels) = {
     .name = QUOTE(KERNEL_SET),
     .prepare = IN_SET(prepare_move),
+    .prepare_gather = IN_SET(prepare_gather),
     .casts = {EACH_SOURCE(CAST_ROW)},
     .swap = {swap16_loop, swap32_loop, swap64_loop},
     .from_bfloat16 = from_bfloat16_loop,

@@ -15,7 +15,7 @@ bool IN_SET(prepare_shuffle)(Mover *mover, int64_t rows, int64_t columns) {
 #include <string.h>
 
 #define LANE 16
-#define SHORTEST_RUN_BYTES 192    /* below this, the ends that are moved singly outweigh the gain */
+#define SHORTEST_RUN_BYTES 192    /* times the item size; below, the ends outweigh the gain */
 #define SMALLEST_BLOCK_BYTES 2048 /* below this, writing the recipe does */
 
 /* Covers the sixteen source offsets of one half of a vector with loads, lowest first. Returns how
@@ -41,14 +41,19 @@ static int cover(Shuffle *shuffle, int vector, int half, const int64_t wanted[LA
 /* For units of `parts` items, which lie `part_step` apart in the source. */
 static bool write_recipe(Shuffle *shuffle, int64_t item, int64_t parts, int64_t part_step,
                          int64_t step) {
-    int64_t width = item * parts, even = width & -width;
-    if (width > 2 * LANE || width / even > SHUFFLE_VECTORS || magnitude(step) > 4 * LANE ||
-        step == 0)
+    if (item * parts > 2 * LANE || item >= LANE || magnitude(step) > 4 * LANE || step == 0)
+        return false;
+    int width = (int)(item * parts), even = width & -width;
+    if (width / even > SHUFFLE_VECTORS)
         return false;
     shuffle->width = width;
     shuffle->step = step;
-    shuffle->vectors = (int)(width / even);
-    shuffle->units = (int)(2 * LANE / even);
+    shuffle->vectors = width / even;
+    shuffle->units = 2 * LANE / even;
+    for (shuffle->unit_shift = 0; 1 << shuffle->unit_shift < shuffle->units;)
+        shuffle->unit_shift++;
+    shuffle->parts = parts;
+    shuffle->margin = (LANE - 2) / (int)magnitude(step) + 1;
     shuffle->loads = 0;
     memset(shuffle->masks, 0x80, sizeof shuffle->masks); /* which shuffles in a zero */
 
@@ -113,15 +118,16 @@ static void shuffle_any_groups(const Shuffle *recipe, char *to, const char *from
  * sees a unit as a row. */
 static void shuffle_run(const Shuffle *recipe, const BlockStrides *plain, char *to,
                         const char *from, int64_t units) {
-    int64_t width = recipe->width, step = recipe->step, parts = width / plain->item;
-    int64_t margin = (LANE - 2) / magnitude(step) + 1;
+    int64_t width = recipe->width, step = recipe->step, parts = recipe->parts;
+    int64_t margin = recipe->margin;
     if (units < margin + recipe->units) {
         IN_SET(move_items)(plain, to, from, units, parts);
         return;
     }
     int64_t inner = units - margin, first = step < 0 ? margin : 0, edge = step < 0 ? 0 : inner;
-    shuffle_any_groups(recipe, to + first * width, from + first * step, inner / recipe->units);
-    if (inner % recipe->units) { /* one more group, overlapping the one before */
+    shuffle_any_groups(recipe, to + first * width, from + first * step,
+                       inner >> recipe->unit_shift);
+    if (inner & (recipe->units - 1)) { /* one more group, overlapping the one before */
         int64_t last = first + inner - recipe->units;
         shuffle_any_groups(recipe, to + last * width, from + last * step, 1);
     }
@@ -158,14 +164,14 @@ bool IN_SET(prepare_shuffle)(Mover *mover, int64_t rows, int64_t columns) {
         return false;
     bool whole_rows = s.from_column == s.item;
     if (s.to_row == width && write_recipe(&mover->shuffle, whole_rows ? width : s.item,
-                                          whole_rows ? 1 : columns, s.from_column, s.from_row))
+                                          whole_rows ? 1 : columns, s.from_column, s.from_row)) {
+        mover->shuffle.parts = columns;
         mover->run = run_rows_as_units;
-    else if (!whole_rows && width >= SHORTEST_RUN_BYTES &&
-             write_recipe(&mover->shuffle, s.item, 1, 0, s.from_column))
-        mover->run = run_items_as_units;
-    else
-        return false;
-    return true;
+        return true;
+    }
+    mover->run = run_items_as_units;
+    return !whole_rows && width >= SHORTEST_RUN_BYTES * s.item &&
+           write_recipe(&mover->shuffle, s.item, 1, 0, s.from_column);
 }
 
 #endif

@@ -85,10 +85,23 @@ static void turn(BlockStrides s, char *to, const char *from, int64_t rows, int64
     if (turn_with_vectors(s, to, from, rows, columns))
         return;
     BlockStrides along_source = {s.item, s.to_column, s.to_row, s.from_column, s.from_row};
-    if (rows < 16)
+    if (rows < columns)
         IN_SET(move_items)(&s, to, from, rows, columns);
     else
         IN_SET(move_items)(&along_source, to, from, columns, rows);
+}
+
+/* Wide items fill a cache line in a few rows, and gain nothing from the buffer. */
+static void run_strips(const Mover *mover, char *to, const char *from, int64_t rows,
+                       int64_t columns) {
+    enum { WIDE = 32 };
+    BlockStrides s = mover->strides;
+    for (int64_t row = 0; row < rows; row += 4 * WIDE)
+        for (int64_t column = 0; column < columns; column += WIDE)
+            IN_SET(move_items)(&s, to + row * s.to_row + column * s.to_column,
+                               from + row * s.from_row + column * s.from_column,
+                               rows - row < 4 * WIDE ? rows - row : 4 * WIDE,
+                               columns - column < WIDE ? columns - column : WIDE);
 }
 
 static void run_tiles(const Mover *mover, char *to, const char *from, int64_t rows,
@@ -120,9 +133,9 @@ static void run_tiles(const Mover *mover, char *to, const char *from, int64_t ro
 
 bool IN_SET(prepare_transpose)(Mover *mover, int64_t rows, int64_t columns) {
     BlockStrides s = mover->strides;
-    if (rows < 2 || columns < 2 || s.item > 64 || s.from_row == 0 ||
+    if (rows < 2 || columns < 2 || s.from_row == 0 ||
         magnitude(s.from_row) >= magnitude(s.from_column))
         return false;
-    mover->run = run_tiles;
+    mover->run = s.item >= 16 ? run_strips : run_tiles;
     return true;
 }

@@ -12,6 +12,16 @@ from dlbridge.frameworks import Chunks
 from dlbridge.tensors import stride_bits, summary
 
 
+def may_overflow(source: dtypes.DType, dtype: dtypes.DType) -> bool:
+    """Whether a cast can meet a value that does not fit."""
+    if source == dtype or source == "bool" or dtype.name in ("bool", "bfloat16"):
+        return False
+    if dtype.code in (dtypes.FLOAT, dtypes.COMPLEX):
+        return False
+    widens = source in dtypes.INTEGERS and dtype in dtypes.INTEGERS and dtype.bits > source.bits
+    return not (widens and (dtype.code == dtypes.INT or source.code == dtypes.UINT))
+
+
 def range_error(
     source: Tensor, dtype: dtypes.DType, narrowing: bool = False, subject: str = ""
 ) -> RangeError:

@@ -10,6 +10,7 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
 from dlbridge.bridge.containers import Columns, map_leaves
+from dlbridge.bridge.copying import may_overflow
 from dlbridge.bridge.decisions import BIT, Decision, Request, decide
 from dlbridge.bridge.delivery import make_copy
 from dlbridge.bridge.reading import is_capsule, not_an_array, read
@@ -37,6 +38,7 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for two arrays that are one view of one memory, as a state_dict's tied weights are."""
     return (
         tensor.data_ptr,
+        tensor._first_bit,
         tensor.shape,
         tensor.strides,
         tensor.dtype,
@@ -77,6 +79,9 @@ class Walk:
         if reading is None:
             return x
         if isinstance(reading, dict):
+            if at_home and _asks_nothing(request._replace(device=None)):
+                self.arrays += 1
+                return x
             return Columns(reading)
         return self.array(x, reading, path, at_home)
 
@@ -114,7 +119,7 @@ def carry_out(
     framework = request.framework
     at_home = is_at_home(x, framework)
     if not decision.causes:
-        if at_home and (request.device is None or _is_on(x, source, decision)):
+        if at_home and (request.device is None or decision.device == source.device):
             return x
         return _capsule.deliver(source, framework.core, decision.device._pair, request.writable)
     if 0 in decision.shape:
@@ -123,7 +128,10 @@ def carry_out(
     auditing.permit(decision)
     if decision.causes & ~decision.asked & BIT["dtype"]:
         _warn_of_narrowing(decision)
-    if at_home and framework.convert and _is_in_graph(x, framework):
+    carries_gradient = decision.dtype.code not in (dtypes.INT, dtypes.UINT, dtypes.BOOL)
+    if at_home and carries_gradient and framework.convert and _is_in_graph(x, framework):
+        if may_overflow(source.dtype, decision.dtype):  # which the framework would not report
+            copier(x, reading, decision)
         result = framework.convert(x, decision.dtype, decision.device)  # stays in its graph
     else:
         result = copier(x, reading, decision)
@@ -131,11 +139,3 @@ def carry_out(
         subject = f"{path} {decision.subject}".lstrip()
         auditing.record(decision.reasons, decision.nbytes, subject, framework.name)
     return result
-
-
-def _is_on(x: Any, source: Tensor, decision: Decision) -> bool:
-    """A buffer does not say which of JAX's CPU devices an array is on; the array does."""
-    own = getattr(x, "device", None)
-    return decision.device == own or (
-        decision.device == source.device and not getattr(own, "id", 0)
-    )

@@ -17,7 +17,7 @@ from dlbridge.errors import (
     UnsupportedError,
 )
 from dlbridge.frameworks import Chunks, Consumer, Framework, resolve_target
-from dlbridge.streams import current_device
+from dlbridge.streams import NumberedStream, current_device
 from dlbridge.tensors import summary
 
 BIT = {name: 1 << place for place, name in enumerate(_capsule.REASONS)}
@@ -70,12 +70,15 @@ def make_request(
     for keyword, value in (("copy", copy), ("contiguous", contiguous), ("writable", writable)):
         if value is not None and type(value) is not bool:
             raise ArgumentTypeError(f"{keyword} must be True, False or None, not {value!r}.")
+    device = example_device if device is None else device
     if device is not None:
-        parse_device(device)
+        code, index = parse_device(device, Device(CUDA, -1))._pair
+        if code == CUDA and index >= 0 and type(stream) is int and stream > 0:
+            stream = NumberedStream(stream, index)  # it is the result's, wherever the source is
     return Request(
         framework,
         copy,
-        example_device if device is None else device,
+        device,
         None if dtype is None else dtypes.parse_dtype(dtype),
         bool(contiguous),
         writable,
@@ -173,9 +176,13 @@ def _wanted_device(here: Device, request: Request) -> tuple[int, int] | None:
     spec = request.device
     if spec is None and is_host(here) and held is not None and held[0] == CUDA:
         spec = "cuda"
+    if spec is None and here._pair[0] == CPU and here.index and not request.framework.logical_cpus:
+        spec = "cpu"
     if spec is None:
         return None
     code, index = parse_device(spec, here)._pair
+    if code == CPU and not request.framework.logical_cpus:
+        return CPU, 0
     if code == CUDA and held is not None and ROCM in held:  # as PyTorch calls AMD's devices
         return ROCM, parse_device(spec, Device(CUDA, here.index)).index
     if code == CUDA and here._pair[0] != CUDA:
@@ -204,7 +211,7 @@ def decide(reading: Tensor | Chunks, request: Request, at_home: bool = False) ->
         asked &= ~BIT["device"]
     if chunked and request.contiguous:
         asked |= BIT["chunked"]
-    if at_home and not asked:
+    if at_home and not asked and (request.device is None or pair == source.device._pair):
         return Decision(request, source, reading.shape, 0, 0, source.dtype, Device(*pair), packed)
     dtype = dtypes.from_key(key)
     decision = Decision(request, source, reading.shape, causes, asked, dtype, Device(*pair), packed)

@@ -65,8 +65,9 @@ def _from_python(x: Any, dtype: dtypes.DType | None) -> Tensor:
 def _from_big_numbers(x: Any, dtype: dtypes.DType) -> Any:
     """NumPy makes floats or objects of integers that no one dtype holds; convert each directly."""
     objects = np.asarray(x, dtype=object)
-    if all(isinstance(value, int | float) for value in objects.flat):
-        return np.array(objects.tolist(), dtype.dtype)
+    numbers = [value.item() if isinstance(value, np.generic) else value for value in objects.flat]
+    if all(isinstance(value, int | float) for value in numbers):
+        return np.array(numbers, dtype.dtype).reshape(objects.shape)
     return np.asarray(x)
 
 

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
-
 from dlbridge import _capsule, dtypes, streams
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.copying import fill, host_copy, range_error
+from dlbridge.bridge.copying import fill, host_copy, may_overflow, range_error
 from dlbridge.bridge.decisions import Decision
 from dlbridge.bridge.overlap import overlaps
 from dlbridge.bridge.reading import read
@@ -99,13 +97,8 @@ def fetch(source: Tensor, consumer: Consumer) -> Tensor:
 
 def _check_range(array: Any, source: Tensor, dtype: DType) -> None:
     """A device's casts wrap around, so the extremes are fetched and cast by the copy engine."""
-    exact = dtype.code in (dtypes.FLOAT, dtypes.COMPLEX, dtypes.BFLOAT, dtypes.BOOL)
-    if exact or dtype == source.dtype or source.dtype == "bool" or not source.size:
+    if not may_overflow(source.dtype, dtype) or not source.size:
         return
-    if source.dtype in dtypes.INTEGERS and dtype in dtypes.INTEGERS:
-        have, need = ml_dtypes.iinfo(dtype.dtype), ml_dtypes.iinfo(source.dtype.dtype)
-        if have.min <= need.min and need.max <= have.max:
-            return
     ends = _capsule.empty((2,), source.dtype._key)
     _capsule.as_ndarray(ends)[:] = array.min().item(), array.max().item()
     if _capsule.copy(_capsule.empty((2,), dtype._key), ends) == _capsule.COPY_OVERFLOW:

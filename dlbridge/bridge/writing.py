@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dlbridge import _capsule, dtypes
+from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing, transfers
-from dlbridge.bridge.copying import fill, host_copy
+from dlbridge.bridge.copying import fill, host_copy, may_overflow
 from dlbridge.bridge.decisions import BIT, Request, check_cast, decide
 from dlbridge.bridge.overlap import overlaps
 from dlbridge.bridge.reading import not_an_array, read
@@ -54,16 +54,6 @@ def _writable(destination: Any, view: Tensor | Chunks, ours: Framework) -> Tenso
     return view
 
 
-def _may_fail(source: dtypes.DType, dtype: dtypes.DType) -> bool:
-    """Whether a cast can meet a value that does not fit."""
-    if source == dtype or source == "bool" or dtype.name in ("bool", "bfloat16"):
-        return False
-    if dtype.code in (dtypes.FLOAT, dtypes.COMPLEX):
-        return False
-    widens = source in dtypes.INTEGERS and dtype in dtypes.INTEGERS and dtype.bits > source.bits
-    return not (widens and (dtype.code == dtypes.INT or source.code == dtypes.UINT))
-
-
 def _fill_on_host(view: Tensor, values: Tensor | Chunks, first: Tensor, consumer: Consumer) -> None:
     if not is_host(first.device):
         blocks = transfers.is_block(view, view.dtype) and transfers.is_block(first, view.dtype)
@@ -72,7 +62,7 @@ def _fill_on_host(view: Tensor, values: Tensor | Chunks, first: Tensor, consumer
             return
         values = first = transfers.fetch(first, consumer)
     # A lazy destination's signs are applied to the source, so it has to have the same dtype.
-    risky = view._traits & _LAZY or _may_fail(first.dtype, view.dtype)
+    risky = view._traits & _LAZY or may_overflow(first.dtype, view.dtype)
     if risky or isinstance(values, Chunks) or overlaps(view, values):
         values = host_copy(values, view.dtype)
     fill(view, values)

@@ -69,6 +69,8 @@ class Framework:
     read_only: str = "ignored"
     dtypes: Collection[DType] | None = None
     devices: tuple[int, ...] | None = (CPU,)
+    logical_cpus: bool = False
+    """Whether it tells "cpu:1" from "cpu:0"."""
     packing: int = _capsule.PACKING_NONE
     allows_64_bits: Callable[[], bool] | None = None
     current_stream: Callable[[int, int], Any] | None = None

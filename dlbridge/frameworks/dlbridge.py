@@ -12,6 +12,7 @@ FRAMEWORK = Framework(
     alignment=1,
     read_only="honoured",
     devices=None,
+    logical_cpus=True,
     packing=_capsule.PACKING_EITHER,
     current_stream=streams.current_stream,
     way=_capsule.WAY_TENSOR,

@@ -48,7 +48,10 @@ def _place(code: int, index: int) -> Any:
 def _route(kind: type) -> dict[str, Any] | None:
     if issubclass(kind, jax.core.Tracer):
         return None
-    return {"route": _capsule.ROUTE_BUFFER, "declines": True}
+    return {
+        "route": _capsule.ROUTE_BUFFER if _ONE_CPU else _capsule.ROUTE_PROTOCOL,
+        "declines": True,
+    }
 
 
 def _refusal(x: Any) -> str | None:
@@ -73,7 +76,10 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
     if refusal := _refusal(x):
         raise UnsupportedError(f"cannot exchange {refusal}.")
     if x.dtype in [dtype._numpy for dtype in _PACKED if "int" in dtype.name]:
-        return add_traits(read_array(np.asarray(x)), _capsule.TRAIT_PRODUCER_COPIED)
+        copied = add_traits(read_array(np.asarray(x)), _capsule.TRAIT_PRODUCER_COPIED)
+        index = x.device.id if x.device.platform == "cpu" else 0
+        layout = copied.data_ptr, copied.shape, copied.strides, copied.dtype._key
+        return _capsule.describe(*layout, (CPU, index), copied._traits, copied)
     return consumer.read(x)
 
 
@@ -115,6 +121,7 @@ def _find_shortcut() -> tuple[Any, ...] | None:
 
 
 _SHORTCUT = _find_shortcut()
+_ONE_CPU = len(_devices_of(CPU)) == 1  # a buffer does not say which device it is from
 
 FRAMEWORK = Framework(
     name="jax",
@@ -126,6 +133,7 @@ FRAMEWORK = Framework(
     read_only="always",
     dtypes=dtypes.STANDARD + dtypes.named("bfloat16") + _FLOAT8 + _PACKED,
     devices=tuple(code for code in _PLATFORMS if _devices_of(code)) or (CPU,),
+    logical_cpus=True,
     allows_64_bits=partial(getattr, jax.config, "jax_enable_x64"),
     current_stream=_current_stream,
     copied_dtypes=_PACKED,
@@ -133,7 +141,10 @@ FRAMEWORK = Framework(
     way=_capsule.WAY_CAPSULE if _SHORTCUT else _capsule.WAY_CALL,
     shortcut=_SHORTCUT,
     route=_route,
-    route_names=("jaxlib" if _SHORTCUT else "from_dlpack", "buffer protocol"),
+    route_names=(
+        "jaxlib" if _SHORTCUT else "from_dlpack",
+        "buffer protocol" if _ONE_CPU else "__dlpack__",
+    ),
     read=_read,
     immutable=True,
     convert=_convert,

@@ -16,6 +16,7 @@ from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
 from dlbridge.frameworks.base import Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array
+from dlbridge.streams import PER_THREAD_DEFAULT
 from dlbridge.tensors import add_traits
 
 _SHARED = dtypes.STANDARD + dtypes.named("bfloat16")
@@ -96,8 +97,11 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
 
 
 def _from_dlpack(tensor: Tensor) -> Any:
-    _capsule.wait_for(tensor)  # TensorFlow names no stream that could wait instead of the host
-    return _dlpack.from_dlpack(tensor.__dlpack__())
+    # TensorFlow names no stream. So the host waits instead, and the export is for a stream that we
+    # cannot watch, whose release waits for the whole device.
+    _capsule.wait_for(tensor)
+    stream = PER_THREAD_DEFAULT if tensor.device.type == "cuda" else None
+    return _dlpack.from_dlpack(tensor.__dlpack__(stream=stream))
 
 
 def _scope(device: Device) -> Any:

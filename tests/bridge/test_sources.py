@@ -114,6 +114,7 @@ def test_python_numbers(given, dtype, name, expected):
         (["a"], {}, TypeError),
         (None, {}, TypeError),
         ([300], {"dtype": "int8"}, OverflowError),
+        ([np.float64(-3)], {"dtype": "uint8"}, OverflowError),
         ([2**70], {"dtype": "int64"}, OverflowError),
         ([1j], {"dtype": "float32"}, TypeError),
         ([1], {"copy": False}, dl.CopyRequiredError),

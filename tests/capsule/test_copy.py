@@ -138,6 +138,10 @@ def test_the_range_check_is_exact(target):
                     copied(a, target)
 
 
+def test_an_integer_is_rounded_once():
+    assert copied(np.array([2**24 + 2**16 + 1], "i4"), "bfloat16") == 2**24 + 2**17
+
+
 def test_floats_are_truncated_to_integers():
     assert copied(np.array([-128.9, -0.9, 127.9]), "int8").tolist() == [-128, 0, 127]
     assert copied(np.array([-0.9, 255.9], "f4"), "uint8").tolist() == [0, 255]
@@ -190,3 +194,25 @@ def test_lazy_signs():
             assert np.array_equal(copied(torch._neg_view(x), "c16"), -seed.T)
             assert np.array_equal(copied(x.conj(), "c8"), seed.T.conj())
             assert np.array_equal(copied(torch._neg_view(x.conj()), "c8"), -seed.T.conj())
+
+
+@settings(max_examples=100)
+@given(st.data())
+def test_many_short_axes(data):
+    name = data.draw(st.sampled_from(["uint8", "int16", "float32", "float64", "complex128"]))
+    view = data.draw(views(name, extents=st.sampled_from([2, 2, 2, 3, 3, 4, 9]), max_dims=6))
+    assert np.array_equal(copied(view), view) and np.array_equal(copied(view, "c8"), view)
+
+
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_copies_large_enough_for_threads(threads, monkeypatch):
+    monkeypatch.setenv("DLBRIDGE_NUM_THREADS", threads)
+    image = values((700, 1501, 3), "uint16")
+    short = image.ravel()[: 2**21].reshape(-1, 2, 2, 2).transpose(0, 3, 2, 1)
+    for view in (image, image.ravel()[::-1], image.reshape(700, -1).T, short, *image_views(image)):
+        assert np.array_equal(copied(view), view) and np.array_equal(copied(view, "f4"), view)
+    for place in (0, -1):
+        wide = np.zeros(2**21, np.int64)
+        wide[place] = 2**31
+        with pytest.raises(OverflowError):
+            copied(wide, "int32")

@@ -236,3 +236,43 @@ def test_after_fork_calls_raise_and_deleters_do_nothing(gpu):
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@on_stand_in
+def test_our_pinned_memory_is_not_reused_during_another_librarys_transfer(gpu):
+    out, side = gpu.allocate(SIZE), gpu.stream()
+    pinned = dl.to(np.ones(SIZE, "u1"), "numpy", device="cuda_host")
+    gpu.copy(out, pinned.ctypes.data, SIZE, side)
+    del pinned
+    dl.asarray(np.full(SIZE, 9, "u1"), device="cuda_host")
+    assert (gpu.read(out, SIZE, side) == 1).all()
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+@on_stand_in
+def test_an_owner_that_names_no_stream_outlives_the_work(gpu, in_a_cycle):
+    class Owner:
+        def __del__(self):
+            freed.append(True)
+
+    freed, address = [], gpu.allocate(SIZE)
+    box = [dl.from_pointer(address, SIZE, "u1", device="cuda", owner=Owner())]
+    box[0].__dlpack__()
+    gpu.fill(address, 1, SIZE)
+    box.append(box if in_a_cycle else None)
+    del box
+    gc.collect()
+    assert not freed
+    gpu.synchronize()
+    assert freed
+
+
+@pytest.mark.parametrize("default", [False, True])
+@on_stand_in
+def test_a_move_on_a_numbered_stream_of_the_other_device(gpu, default):
+    library = Library(gpu, "library", "table")
+    library.stream, there = 1, 1 if default else gpu.stream(device=1)
+    x = library.full(7)
+    y = dl.to(x, "dlbridge", device="cuda:1", stream=there)
+    assert x.deleted == 0
+    assert (gpu.read(y.data_ptr, SIZE, there, device=1) == 7).all()

@@ -114,3 +114,15 @@ def test_what_arrow_cannot_hold():
         dl.to(np.ones(1, ml_dtypes.bfloat16), "pyarrow")
     with pytest.raises(TypeError, match="is a table"):
         dl.asarray(pa.table({"x": [1]}))
+
+
+def test_boolean_slices_that_start_in_one_byte_are_told_apart():
+    truth = pa.array([True, False, False, True, True, False, True, False] * 2)
+    first, second = dl.to([truth[:3], truth[3:6]], "numpy")
+    assert (first.tolist(), second.tolist()) == ([True, False, False], [True, True, False])
+    assert dl.shares_memory(truth[7:9], truth[8:])
+
+
+def test_arrow_data_at_home_is_kept_whatever_the_cpu_is_called():
+    for x in (pa.chunked_array([[1], [2]]), pa.array([True, False])[1:], pa.table({"x": [1]})):
+        assert dl.to(x, "pyarrow", device="cpu:1") is dl.to(x, pa.array([0])) is x

@@ -60,7 +60,10 @@ def test_several_devices_and_the_public_fallback():
 
         second = jax.device_put(x, jax.devices()[1])
         assert dl.to(a, second).device == dl.to(x, second).device == second.device
-        assert dl.to(second, x).device == x.device
+        assert dl.to(second, x).device == x.device and dl.to(second, second) is second
+        assert dl.to(second, "jax", copy=True).device == second.device
+        assert dl.to(x.astype("int4"), second).device == second.device
+        assert dl.to(second, "numpy", copy=False).tolist() == [0, 1, 2, 3]
 
         mesh = jax.make_mesh((2,), ("x",))
         for spec in (jax.P("x"), jax.P()):

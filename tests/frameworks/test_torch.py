@@ -107,3 +107,14 @@ def test_a_release_without_the_exchange_table():
         print(dl.frameworks.framework_named("torch").route_names)
     """)
     assert printed == "('from_dlpack', '__dlpack__')"
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_a_cast_within_pytorch_is_range_checked_too(dtype):
+    with pytest.raises(OverflowError):
+        dl.to(torch.tensor([1000.0], requires_grad=True), "torch", dtype=dtype)
+
+
+def test_pytorch_has_one_cpu():
+    for x in (torch.tensor([1j]).conj(), torch.ones(1, requires_grad=True)):
+        assert dl.to(x, "torch", device="cpu:1") is x

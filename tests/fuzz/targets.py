@@ -1,0 +1,163 @@
+"""Our parsers, each as a function of arbitrary bytes, which must succeed or raise a BridgeError.
+
+What a parser accepts is read through the copy engine if it lies in real memory, so that a sanitizer
+sees any access out of bounds. `scripts/fuzz` drives these with atheris.
+"""
+
+import ctypes as c
+from types import SimpleNamespace
+
+import numpy as np
+
+import dlbridge as dl
+from dlbridge.pickling import load
+from dlbridge.tensors import extent
+from tests.support.producers import DLTensor, Legacy, Versioned, new_capsule
+
+MEMORY = np.arange(4096).astype(np.uint8)
+MIDDLE = MEMORY.ctypes.data + 2048
+EDGES = [2**31, 2**32, 2**60, 2**61, 2**62, 2**63 - 1, -(2**63), -(2**62), -(2**31), 64, 65, 255]
+ODDITIES = [None, "", "x", b"x", 1.5, True, (), [], {}, (None,), ((),), 2**70, -1, object()]
+
+
+class Reader:
+    def __init__(self, data):
+        self.bytes = iter(data)
+
+    def byte(self):
+        return next(self.bytes, 1)
+
+    def pick(self, choices):
+        return choices[self.byte() % len(choices)]
+
+    def integer(self):
+        """Mostly small, sometimes at an edge, now and then anything."""
+        kind = self.byte()
+        if kind < 232:
+            return kind % 7 if kind < 200 else -(kind % 7)
+        if kind < 250:
+            return self.pick(EDGES)
+        return int.from_bytes(bytes(self.byte() for _ in range(8)), "little", signed=True)
+
+    def integers(self, count):
+        return tuple(self.integer() for _ in range(count))
+
+    def rank(self):
+        return self.pick([0, 1, 1, 2, 2, 2, 3, 3, 4, 6, 64, 65])
+
+    def text(self, alphabet):
+        return "".join(self.pick(alphabet) for _ in range(self.pick([0, 1, 1, 2, 2, 3, 5])))
+
+    def dtype(self):
+        bits = self.pick([8, 16, 32, 64, 128, 4, 6, 1, 0, 24, 255])
+        return self.byte() % 21, bits, self.pick([1, 1, 1, 1, 2, 3, 0, 65535])
+
+    def or_odd(self, value):
+        return self.pick(ODDITIES) if self.byte() > 240 else value
+
+
+def use(make, reader):
+    """True if the input was accepted."""
+    try:
+        t = make()
+        first, end = extent(t) if t.size else (MIDDLE, MIDDLE)
+        ours = MEMORY.ctypes.data <= first and end <= MEMORY.ctypes.data + MEMORY.size
+        if t.device == "cpu" and ours and t.nbytes < 1 << 16:
+            copied = dl.asarray(t, copy=True)
+            assert (copied.shape, copied.dtype) == (t.shape, t.dtype)
+            dl.asarray(t, dtype=reader.pick(["f4", "c16", "int4", "bool", "float8_e5m2", "i8"]))
+            assert dl.to(copied, "numpy").tobytes() == dl.to(t, "numpy").tobytes()
+    except dl.BridgeError:
+        return False
+    return True
+
+
+def dlpack_struct(data):
+    reader = Reader(data)
+    rank = reader.rank()
+    shape, strides = ((c.c_int64 * rank)(*reader.integers(rank)) for _ in range(2))
+    tensor = DLTensor(
+        reader.pick([MIDDLE] * 6 + [MIDDLE + 1, None, 8, 2**64 - 8]),
+        reader.pick([1] * 8 + [4, 10, 0, -1]),
+        reader.pick([0, 0, 0, 1, -1]),
+        reader.pick([rank] * 15 + [-1]),
+        *reader.dtype(),
+        reader.pick([shape] * 15 + [None]),
+        reader.pick([strides, strides, None]),
+        reader.integer() % 2**64,
+    )
+    if reader.byte() % 4:
+        managed = Versioned(reader.pick([1] * 7 + [0, 2]), reader.byte(), flags=reader.byte())
+    else:
+        managed = Legacy()
+    managed.tensor = tensor
+    name = b"dltensor" if isinstance(managed, Legacy) else b"dltensor_versioned"
+    return use(lambda: dl.from_dlpack(new_capsule(c.addressof(managed), name, None)), reader)
+
+
+def array_interface(data):
+    reader = Reader(data)
+    rank = reader.rank()
+    typestr = (
+        reader.pick("<>|=") + reader.pick("fiubcfiuOVSM") + reader.pick(["1", "2", "4", "8", "16"])
+    )
+    fields = {
+        "shape": reader.integers(rank),
+        "typestr": typestr if reader.byte() % 8 else reader.text("<>|fiu1248,()[]OV "),
+        "data": MEMORY.data,
+        "strides": reader.pick([None, reader.integers(rank)]),
+        "offset": reader.pick([0, 2048, reader.integer()]),
+        "version": 3,
+    }
+    if reader.byte() % 4 == 0:  # an address is taken on trust, so nothing may read through it
+        fields |= {"data": (reader.or_odd(MIDDLE), False), "stream": reader.or_odd(None)}
+    fields = {key: reader.or_odd(value) for key, value in fields.items() if reader.byte() < 250}
+    trusted = isinstance(fields.get("data"), tuple)
+    name = reader.pick(["__array_interface__", "__cuda_array_interface__"][: 1 + trusted])
+    source = SimpleNamespace(**{name: reader.or_odd(fields)})
+    return use(lambda: dl.asarray(source, copy=False if trusted else None), reader)
+
+
+class Buffer(c.Structure):
+    _fields_ = (
+        *((name, c.c_void_p) for name in ("address", "owner")),
+        *((name, c.c_ssize_t) for name in ("length", "itemsize")),
+        *((name, c.c_int) for name in ("readonly", "ndim")),
+        ("format", c.c_char_p),
+        *((name, c.POINTER(c.c_ssize_t)) for name in ("shape", "strides", "suboffsets")),
+        ("internal", c.c_void_p),
+    )
+
+
+_memoryview = c.PYFUNCTYPE(c.py_object, c.POINTER(Buffer))(("PyMemoryView_FromBuffer", c.pythonapi))
+
+
+def buffer_format(data):
+    reader = Reader(data)
+    rank = min(reader.rank(), 64)
+    shape, strides = ((c.c_ssize_t * rank)(*reader.integers(rank)) for _ in range(2))
+    text = reader.text("@=<>!^ZZfdebhilqnBHILQNc?FDT{}2xO\xff").encode("latin-1")
+    itemsize = reader.pick([1, 2, 4, 8, 16, 4, 8, 3, 32, 0, -4])
+    buffer = Buffer(MIDDLE, None, 0, itemsize, reader.byte() % 2, rank, text, shape, strides)
+    return use(lambda: dl.asarray(_memoryview(buffer), copy=False), reader)
+
+
+def pickle_state(data):
+    reader = Reader(data)
+    code, bits, lanes = reader.dtype()
+    shape = reader.integers(reader.rank())
+    fits = abs(int(np.prod(shape, dtype=object))) * ((bits * lanes + 7) // 8)
+    raw = MEMORY[: min(reader.pick([fits, fits, fits, reader.byte()]), MEMORY.size)]
+    state = [
+        1,
+        code | bits << 8 | lanes << 16,
+        shape,
+        reader.byte() % 2 == 0,
+        reader.byte() % 4 > 0,
+        reader.pick([raw.tobytes(), raw.data, raw[::-1], bytearray(raw)]),
+    ]
+    state = [reader.or_odd(value) for value in state][: reader.pick([6] * 15 + [1, 5])]
+    return use(lambda: load(*state), reader)
+
+
+TARGETS = {f.__name__: f for f in (dlpack_struct, array_interface, buffer_format, pickle_state)}
