@@ -12,7 +12,7 @@ from dlbridge.eager import scope
 from dlbridge.eager.dispatch import Op, as_tensor
 from dlbridge.eager.errors import CutGradientError, GradientError, describe
 from dlbridge.eager.placement import move
-from dlbridge.eager.specs import INEXACT, Spec, is_complex
+from dlbridge.eager.specs import FLOAT32, INEXACT, Spec, is_complex, is_narrow
 from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
 from dlbridge.ops._elementwise import cast
 from dlbridge.ops._manipulation import copied, sum_to
@@ -27,6 +27,8 @@ class Recorder(scope.Interceptor):
 
     _open = False
     """A task that starts within the block inherits the scope, and may outlive the block."""
+    _gave_numbers = False
+    """Whether a tensor that it follows was turned into Python numbers."""
 
     def __enter__(self) -> Self:
         if self._open:
@@ -46,6 +48,9 @@ class Recorder(scope.Interceptor):
                 "gradient would be cut. Use dl.wrap to carry gradients into another framework, "
                 "xp.astype or .to_device to convert it, or pass dl.stop_gradient(x)."
             )
+
+    def check_read(self, x: Tensor) -> None:
+        self._gave_numbers = self._gave_numbers or self.follows(x)
 
     def _check_write(self, operands: tuple[Any, ...]) -> None:
         target, value = operands[:2]
@@ -123,7 +128,7 @@ def checked(value: Any, like: Spec | Tensor, op: Op, rule: str) -> Tensor:
 def as_gradient(g: Tensor, like: Spec | Tensor) -> Tensor:
     """Undoes the broadcasting and the promotion of an operand."""
     if g.shape != like.shape:
-        g = sum_to(g, shape=like.shape)
+        g = sum_to(cast(g, FLOAT32) if is_narrow(g) else g, shape=like.shape)
     return g if g.dtype is like.dtype else _in_dtype(g, like)
 
 

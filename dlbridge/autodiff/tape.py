@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +23,27 @@ from dlbridge.ops._variables import Variable
 
 TENSORS = VectorSpace(zeros=zeros, ones=lambda spec: zeros(spec, 1), add=operator.add)
 
+# Dead steps are looked for once the results since the last time outweigh all the steps there are,
+# with this many bytes to a step. That keeps the total work linear.
+_STEP_BYTES = 4096
+_FIRST_PRUNING = 256 * _STEP_BYTES
+
 
 class _Step:
     """One op on a tape. Of a tensor that the derivative does not read, it keeps only the Spec."""
 
-    __slots__ = ("inputs", "log", "op", "operands", "outputs", "params", "result", "spaces", "time")
+    __slots__ = (
+        "inputs",
+        "log",
+        "made",
+        "op",
+        "operands",
+        "outputs",
+        "params",
+        "result",
+        "spaces",
+        "time",
+    )
 
     op: Op
     params: dict[str, Any]
@@ -36,6 +54,17 @@ class _Step:
     spaces: tuple[Any, ...]
     log: WriteLog
     time: int
+    made: weakref.ref[Tensor] | None
+    """Its result, if it has just one."""
+
+    def lets_go(self) -> bool:
+        """Frees the result if nothing else holds it, and says whether that was so."""
+        if self.made is None:
+            return False
+        if isinstance(self.result, Tensor):
+            self.result = None
+            self.result = self.made()
+        return self.made() is None
 
     def pull_back(self, cotangents: list[Any], wanted: tuple[bool, ...]) -> Sequence[Any]:
         op, derivative, several = self.op, self.op.derivative, type(self.result) is tuple
@@ -96,6 +125,8 @@ class GradientTape(recording.Recorder):
         self._specs: dict[int, Spec] = {}
         self._steps: list[_Step] = []
         self._log: WriteLog | None = WriteLog()
+        self._allowance = _FIRST_PRUNING
+        self._lock = threading.RLock()  # asyncio.to_thread takes the scope to another thread
 
     def watch(self, tensors: Any) -> None:
         """Follows a tensor, or a container of them, from now on."""
@@ -137,8 +168,30 @@ class GradientTape(recording.Recorder):
                 name = self._follow(x) if type(x) is not Tensor and self._is_automatic(x) else 0
             inputs.append(name)
         if any(inputs):
-            self._record(op, operands, params, result, tuple(inputs), self._log)
+            with self._lock:
+                self._record(op, operands, params, result, tuple(inputs), self._log)
+                if self._allowance < 0:
+                    self._prune()
         return result
+
+    def _prune(self) -> None:
+        """Drops the steps whose results can no longer be a target, or on the way to one."""
+        steps, kept, needed = self._steps, [], set[int]()
+        while steps:
+            step = steps.pop()
+            if needed.isdisjoint(step.outputs) and step.lets_go():
+                del self._specs[step.outputs[0]]
+            else:
+                needed.update(step.inputs)
+                kept.append(step)
+        steps.extend(reversed(kept))
+        self._allowance = _FIRST_PRUNING + len(steps) * _STEP_BYTES
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self._persistent:
+            with self._lock:
+                self._prune()
 
     def _record(
         self,
@@ -154,13 +207,16 @@ class GradientTape(recording.Recorder):
         if type(result) is tuple:
             step.outputs = tuple(self._follow(y) if y.dtype.code in INEXACT else 0 for y in result)
             outline = step.spaces = tuple(map(spec_of, result))
+            step.made = None
         else:
             outline = spec_of(result)
             if outline[1].code not in INEXACT:
                 return
             name = serial_of(result)
             specs[name], step.outputs, step.spaces = outline, (name,), (outline,)
+            step.made = weakref.ref(result)
             recording.mark(result)
+            self._allowance -= _STEP_BYTES + (result.nbytes if type(result) is Tensor else 0)
         wanted = tuple(map(bool, inputs))
         saves = (
             (False,) * (len(wanted) + 1) if derivative is UNDEFINED else derivative.saves(wanted)

@@ -39,7 +39,9 @@ def _like(tree: Any, values: Sequence[Any]) -> Any:
     return trees.unflatten(structure, [next(rest) if recording.varies(x) else None for x in leaves])
 
 
-def _evaluate(fun: Function, args: Any, kwargs: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
+def _evaluate(
+    recorder: recording.Recorder, fun: Function, args: Any, kwargs: Any, has_aux: bool
+) -> tuple[Any, tuple[Any, ...]]:
     """The result, made of tensors, and the auxiliary value if there is one."""
     result = fun(*args, **kwargs)
     aux: tuple[Any, ...] = ()
@@ -49,13 +51,17 @@ def _evaluate(fun: Function, args: Any, kwargs: Any, has_aux: bool) -> tuple[Any
                 f"with has_aux=True the function must return a pair, not a {type_name(result)}."
             )
         result, aux = result[0], (result[1],)
-    for y in trees.flatten(result)[0]:
+    leaves, structure = trees.flatten(result)
+    for i, y in enumerate(leaves):
         if not isinstance(y, Tensor) and (is_array(y) or isinstance(y, float | complex)):
+            if not recorder._gave_numbers:  # so it is a constant, as in `x if x > 0 else 0.0`
+                leaves[i] = as_tensor(y)
+                continue
             raise ArgumentTypeError(
                 f"the function returned a {type_name(y)}, which carries no derivative. Compute the "
                 "result with dlbridge.ops, or use dl.wrap for another framework."
             )
-    return result, aux
+    return trees.unflatten(structure, leaves), aux
 
 
 def value_and_grad(
@@ -85,7 +91,7 @@ def value_and_grad(
         with GradientTape(watch_variables=False) as tape:
             tape.watch(sources)
             value, aux = _evaluate(
-                fun, [given.get(*arg) for arg in enumerate(args)], kwargs, has_aux
+                tape, fun, [given.get(*arg) for arg in enumerate(args)], kwargs, has_aux
             )
         if not recording.varies(value) or value.ndim or is_complex(value):
             found = describe(value) if isinstance(value, Tensor) else f"a {type_name(value)}"
@@ -133,7 +139,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     args, sources = _fresh(primals)
     with GradientTape(persistent=True, watch_variables=False) as tape:
         tape.watch(sources)
-        result, aux = _evaluate(fun, args, {}, has_aux)
+        result, aux = _evaluate(tape, fun, args, {}, has_aux)
     outputs, structure = trees.flatten(result)
 
     def pull_back(cotangents: Any) -> tuple[Any, ...]:
@@ -165,7 +171,7 @@ def jvp(
     pairs = zip(leaves, trees.leaves_like(structure, tangents, "tangents"), strict=True)
     directions = [t for x, t in pairs if x is not None]
     with ForwardAccumulator(sources, directions) as accumulator:
-        result, aux = _evaluate(fun, args, {}, has_aux)
+        result, aux = _evaluate(accumulator, fun, args, {}, has_aux)
     found = accumulator.jvp(
         [y for y in trees.flatten(result)[0] if recording.varies(y)], unconnected="zero"
     )

@@ -11,6 +11,7 @@ from dlbridge.devices import CPU, Device
 from dlbridge.dtypes import DType
 
 HOST = Device(CPU)
+FLOAT32 = dtypes.BY_NAME["float32"]
 ABSENT = _capsule.TRAIT_ABSENT
 
 INEXACT = frozenset(
@@ -35,6 +36,12 @@ def spec_of(x: Tensor) -> Spec:
 
 def is_complex(x: Any) -> bool:
     return type(x) is complex or (isinstance(x, Tensor | Spec) and x.dtype.code == dtypes.COMPLEX)
+
+
+def is_narrow(x: Tensor) -> bool:
+    """Whether sums have to be taken in float32. In bfloat16, one of ones would stop at 256."""
+    dtype = x.dtype
+    return dtype.bits < 32 and dtype.code in INEXACT
 
 
 class Extent:
@@ -62,6 +69,10 @@ class Proxy(Tensor):
     @property
     def size(self) -> Any:
         return math.prod(self._spec.shape)
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self._spec.dtype.itemsize
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return _capsule.to(self, "numpy")

@@ -24,6 +24,8 @@ Key = tuple[Any, ...]
 
 
 def _bound(n: Any) -> Any:
+    if isinstance(n, float | str):
+        raise refusal("slice", (n,), "its bounds must be integers or None", TypeError)
     return n if n is None or isinstance(n, Extent) else operator.index(n)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from dlbridge import dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.eager.dispatch import Op, as_tensor
-from dlbridge.eager.specs import Extent, Spec
+from dlbridge.eager.specs import FLOAT32, Extent, Spec, is_narrow
 from dlbridge.ops import _rules
 from dlbridge.ops._derivatives import CONSTANT, Linear, Separate, conj, zeros
 from dlbridge.ops._elementwise import cast, isnan, nonzero_or_one
@@ -155,9 +155,18 @@ _cumulative_prod = _running(
 )
 
 
+_ACCUMULATING = {_sum, _prod, _mean, _var, _std, _cumulative_sum, _cumulative_prod}
+
+
+def _run(op: Op, x: Tensor, **params: Any) -> Tensor:
+    if is_narrow(x) and op in _ACCUMULATING and params.get("dtype") is None:
+        return cast(op(cast(x, FLOAT32), **params), x.dtype)
+    return op(x, **params)
+
+
 def _reduce(op: Op, x: Any, axis: Axes, keepdims: bool, **params: Any) -> Tensor:
     x = x if isinstance(x, Tensor) else as_tensor(x)
-    return op(x, axis=axes_of(x, axis, op.name), keepdims=keepdims, **params)
+    return _run(op, x, axis=axes_of(x, axis, op.name), keepdims=keepdims, **params)
 
 
 def _numpy(dtype: object) -> Any:
@@ -247,7 +256,7 @@ def _accumulate(op: Op, x: Any, axis: int | None, dtype: object, initial: int | 
         raise refusal(op.name, (x,), "say along which axis")
     x = x if x.ndim else reshape(x, 1)
     axis = axis_of(x, axis or 0, op.name)
-    result: Tensor = op(x, axis=axis, dtype=_numpy(dtype))
+    result = _run(op, x, axis=axis, dtype=_numpy(dtype))
     return result if initial is None else _prefixed(result, axis, 1, initial)
 
 

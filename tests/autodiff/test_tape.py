@@ -94,6 +94,21 @@ def test_only_what_a_derivative_reads_is_kept_and_only_until_it_is_used():
     assert read() is None
 
 
+def test_discarded_results_are_dropped_while_recording():
+    x, peak = dl.Variable(np.zeros(50_000)), 0
+    before = dl.memory_stats().live_tensors
+    with dl.GradientTape(persistent=True) as tape:
+        y = x
+        for _ in range(20):
+            y = y + xp.exp(x)
+        held = dl.memory_stats().live_tensors
+        for _ in range(100):
+            xp.sin(xp.exp(y) * y)
+            peak = max(peak, dl.memory_stats().live_tensors - held)
+    assert peak < 10 and dl.memory_stats().live_tensors - before == 21
+    assert xp.all(tape.gradient(y, x) == 21)
+
+
 def test_saved_tensors_are_freed_during_the_sweep():
     live = []
     probe = dl.register_op(

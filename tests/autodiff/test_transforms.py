@@ -80,6 +80,11 @@ def test_signatures_are_those_of_jax():
     assert dl.jvp(lambda x: (x * x, 7), [x], [x], has_aux=True)[1].tolist() == [2, 8]
 
 
+def test_a_branch_may_return_a_constant():
+    for mode in MODES.values():
+        assert [mode(lambda x: x if x > 0 else 0.0)(x).item() for x in (-1.0, 1.0)] == [0, 1]
+
+
 def test_complex_gradients_point_uphill():
     assert dl.grad(lambda z: xp.abs(z) ** 2)(3 + 4j).item() == pytest.approx(6 + 8j)
 

@@ -59,7 +59,9 @@ def test_bfloat16_computes_and_differentiates():
     x = dl.asarray([1.0, 2.0], dtype="bfloat16")
     gradient = dl.grad(lambda x: xp.sum(x * x * 0.5))(x)
     assert gradient.dtype == "bfloat16" and gradient.tolist() == [1, 2]
-    assert (x * 0.5).dtype == "bfloat16"
+    ones = xp.ones((1024, 2), dtype=xp.bfloat16)
+    assert xp.sum(ones, axis=0).tolist() == [1024] * 2 and xp.mean(ones).dtype == "bfloat16"
+    assert dl.grad(lambda x: xp.sum(ones * x))(x).tolist() == [1024] * 2
 
 
 VIEWS = {

@@ -70,6 +70,7 @@ def test_one_failure_cancels_the_rest_and_the_device_goes_on(device):
     gate, ran = Gate(), []
 
     def kernel(xp, x):
+        assert gate.reached.wait(PATIENCE)
         ran.append(x.item())
         return fail_if_negative.kernel(xp, x)
 
@@ -84,7 +85,6 @@ def test_one_failure_cancels_the_rest_and_the_device_goes_on(device):
     ):  # the first leaves component 0 busy, so the second has to queue there
         with pytest.raises(ZeroDivisionError, match=r"component 1 \(cpu:1\): test_.*injected"):
             failing(x)
-        assert gate.reached.wait(PATIENCE)
     gate.opened.set()
     assert device.sum(x * x).item() == 2 and ran == [-1, -1]
 
