@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,10 @@ from dlbridge.devices import is_host
 from dlbridge.errors import ArgumentError, BridgeError, DeviceError, UnsupportedError, type_name
 from dlbridge.frameworks import Chunks, Consumer, Reading, framework_named
 from dlbridge.pipeline.delivery import Courier, Parcel, naming
+from dlbridge.pipeline.errors import needed
 from dlbridge.tensors import stride_bits, summary
 
+_ODD_DATA = re.compile(r"Arrow|ragged|two types|\(dtype ")
 _OURS = Consumer(framework_named("dlbridge").core)
 
 
@@ -132,7 +135,11 @@ class TensorColumn(Column):
         try:
             yield
         except BridgeError as error:
-            if isinstance(error, UnsupportedError) and self.name is not None:
+            if (
+                self.name is not None
+                and isinstance(error, UnsupportedError)
+                and _ODD_DATA.search(str(error))
+            ):
                 # What the bridge found, with a pipeline's ways out in place of its own.
                 found = str(error).partition(". ")[0].rstrip(".")
                 fill = "Give a value with fill_null=, pass" if "with nulls" in found else "Pass"
@@ -142,7 +149,20 @@ class TensorColumn(Column):
                 )
             raise naming(error, self.name) from None
 
+    def _of_objects(self, series: Any) -> list[Any]:
+        """pandas keeps a column of lists as Python objects, which Arrow gathers into one array."""
+        pa = needed("pyarrow", "a pandas column of objects")
+        try:
+            array = pa.array(series.to_numpy())
+        except pa.ArrowException as error:
+            raise UnsupportedError(f"cannot make Arrow data of its objects: {error}.") from None
+        pieces = self._pieces_of(array)
+        self._made += [piece for piece in pieces if isinstance(piece, Tensor)]
+        return pieces
+
     def _pieces_of(self, x: Any) -> list[Any]:
+        if type(x).__module__.startswith("pandas") and str(x.dtype) == "object":
+            return self._of_objects(x)
         try:
             reading = read_here(np.asarray(x) if isinstance(x, list | tuple | range) else x)
         except UnsupportedError as error:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dlbridge.errors import ArgumentTypeError, type_name
 from dlbridge.frameworks import framework_of
 from dlbridge.pipeline.errors import check_columns, needed
 
+_ROWS = 8192
 _WHOLE = ("__dlpack__", "__array_interface__", "__cuda_array_interface__", "__arrow_c_array__")
 
 
@@ -84,6 +87,12 @@ def open_source(source: Any, columns: Sequence[Any] | None, batch_size: int | No
     if hasattr(source, "__arrow_c_stream__"):
         # DuckDB would run its query to answer len().
         return Source(_stream(source), lambda: _length(source) if hasattr(kind, "height") else None)
+    if hasattr(kind, "__array__") and getattr(source, "shape", None):
+        # An array on disk, as in HDF5 or Zarr. Iterating over it would give rows, not batches.
+        rows, step = source.shape[0], batch_size or _ROWS
+        return Source(
+            (np.asarray(source[n : n + step]) for n in range(0, rows, step)), lambda: rows
+        )
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise ArgumentTypeError(
             f"cannot take batches from a {type_name(source)}. Pass Arrow data, a path, an array, a "

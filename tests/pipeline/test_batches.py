@@ -5,6 +5,7 @@ import threading
 import time
 
 import duckdb
+import h5py
 import jax
 import numpy as np
 import pandas as pd
@@ -68,6 +69,7 @@ SOURCES = {
     "dataset": lambda _: ds.dataset(table()),
     "polars": lambda _: pl.from_arrow(table()),
     "pandas": lambda _: table().to_pandas(types_mapper=pd.ArrowDtype),
+    "pandas objects": lambda _: table().to_pandas(),
     "duckdb": lambda _: duckdb.from_arrow(table()),
     "dict": lambda _: {"x": torch.from_numpy(X), "y": jax.numpy.asarray(Y)},
     "dicts": lambda _: ({"x": X[n : n + 3], "y": Y[n : n + 3]} for n in range(0, 40, 3)),
@@ -160,6 +162,12 @@ def test_a_mapped_file_is_protected(tmp_path):
     assert {copy.reasons for copy in log.copies} == {("read_only",)}
     assert not next(batches(path))["x"].flags.writeable
     assert next(batches(path, writable=True))["x"].flags.writeable
+
+
+def test_an_array_on_disk_is_cut_into_batches_not_rows(tmp_path):
+    with h5py.File(tmp_path / "data", "w") as file:
+        found = list(batches(file.create_dataset("x", data=X), batch_size=32))
+    assert [batch.tolist() for batch in found] == [X[:32].tolist(), X[32:].tolist()]
 
 
 def test_folder_names_are_columns(tmp_path):
@@ -337,6 +345,8 @@ def test_progress(capsys, tmp_path):
         ({"a": X}, {"dtype": {"b": "int8"}}, KeyError, "dtype= names 'b'"),
         ({"a": X, "b": Y[:3]}, {"batch_size": 2}, ValueError, "'a': 40, 'b': 3"),
         ({"a": X, "b": 1.0}, {"batch_size": 2}, ValueError, "'b' holds a single float"),
+        ({"a": torch.ones(2, requires_grad=True)}, {}, TypeError, "column 'a'.*detach"),
+        (pd.DataFrame({"a": [1, "x"]}), {}, TypeError, "column 'a'.*passthrough"),
         ({"a": [[1], [2, 3]]}, {"batch_size": 2}, TypeError, "column 'a'.*ragged"),
         ([{"a": X}, {"b": X}], {"batch_size": 2}, ValueError, "where it began with"),
         ([{"a": Y}, {"a": Y / 2}], {"batch_size": 7}, TypeError, "of two types: int32"),
