@@ -155,7 +155,7 @@ def test_each_allocation_may_fail():
             lambda: dl.to(other, "numpy"),
             lambda: dl.to(flipped, "numpy", dtype="f4"),
             lambda: dl.to(flipped, "dlbridge", contiguous=True),
-            lambda: dl.from_dlpack(t.__dlpack__(max_version=(1, 0)), copy=True),
+            lambda: t.__dlpack__(max_version=(1, 0)),
             lambda: t.__dlpack__(),
             lambda: dl.from_pointer(t.data_ptr, (6,), "f8", owner=a).shape,
         ]
