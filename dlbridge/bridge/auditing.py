@@ -46,6 +46,8 @@ class Log:
 
 
 _logs: ContextVar[tuple[Log, ...]] = ContextVar("dlbridge_audits", default=())
+_LIBRARIES = frozenset({"dlbridge", "torch", "jax", "tensorflow", "contextlib"})
+"""Their frames lie between the user's line and a copy, as in the backward pass of `wrap`."""
 
 
 @contextmanager
@@ -68,9 +70,9 @@ def audit(*, strict: bool = False) -> Iterator[Log]:
 
 
 def caller() -> tuple[str, int, int]:
-    """The file and line that called into dlbridge, and its `stacklevel` for who asks."""
+    """The file and line of the user's code, and its `stacklevel` for who asks."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "dlbridge":
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     return frame.f_code.co_filename, frame.f_lineno, level
 

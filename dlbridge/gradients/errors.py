@@ -1,18 +1,6 @@
 """What can go wrong in a wrapped call."""
 
-import sys
-
 from dlbridge.errors import BridgeError
-
-_LIBRARIES = ("dlbridge", "torch", "jax", "tensorflow", "contextlib")
-
-
-def user_stacklevel() -> int:
-    """For a warning to name the user's line, which lies beyond the caller's own frames too."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    return level
 
 
 class GradientError(BridgeError, RuntimeError):

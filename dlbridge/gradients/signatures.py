@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from dlbridge.bridge import auditing
 from dlbridge.errors import BridgeError, type_name
 from dlbridge.gradients import shapes, trees
 from dlbridge.gradients.errors import (
     CapturedParameterWarning,
     GradientError,
     OutputError,
-    user_stacklevel,
 )
 from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
@@ -54,6 +54,8 @@ class Signature:
         """The structure of the results, as last seen or inferred."""
         self.promised: list[Structure] = []
         """The structures that callers have been told while tracing."""
+        self.state_refusal: Callable[[], Exception] | None = None
+        """Set by a caller that may give a replay the random state of another run."""
         self.warns = True
         self.forward = Forward(self)
         self._described: dict[Any, Description] = {}
@@ -169,6 +171,6 @@ class Signature:
             f"{self.title} uses trainable parameters that are not its arguments ({shown}"
             f"{', ...' * (len(parameters) > 4)}). They will get no gradient. {advice}.",
             CapturedParameterWarning,
-            stacklevel=user_stacklevel(),
+            stacklevel=auditing.caller()[2],
         )
         self.warns = False

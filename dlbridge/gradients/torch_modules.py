@@ -62,10 +62,11 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
     def _add(self, path: tuple[Any, ...], tensor: Any) -> None:
         owner, names = self, []
         for step in path[:-1]:
-            names.append(_free_name(owner, step, owner._modules))
-            if names[-1] not in owner._modules:
+            children = dict(owner.named_children())
+            names.append(_free_name(owner, step, children))
+            if names[-1] not in children:
                 owner.add_module(names[-1], torch.nn.Module())
-            owner = owner._modules[names[-1]]
+            owner = getattr(owner, names[-1])
         names.append(_free_name(owner, path[-1], ()))
         if isinstance(tensor, torch.nn.Parameter):
             owner.register_parameter(names[-1], tensor)

@@ -5,6 +5,7 @@ Complex numbers and second order are in test_directions.py.
 
 import copy
 import gc
+import inspect
 import threading
 
 import jax
@@ -109,6 +110,14 @@ def test_broadcast_cotangent_is_copied_and_audited(callee):
         dl.wrap(callee.sin, callee.name)(x).sum().backward()
     assert_close(x.grad, np.cos(X))
     assert [(copy.reasons, copy.nbytes) for copy in log.copies] == [(("layout",), X.nbytes)]
+
+
+def test_audit_names_the_line_of_the_user():
+    with dl.audit() as log:
+        first = inspect.currentframe().f_lineno + 1
+        dl.wrap(jnp.sin, "jax")(leaf(X)).sum().backward()
+        jax.grad(lambda x: dl.wrap(torch.Tensor.sin_, "torch")(x).sum())(jnp.array(X))
+    assert {(copy.file, copy.line - first) for copy in log.copies} == {(__file__, 0), (__file__, 1)}
 
 
 @ways

@@ -16,16 +16,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from dlbridge._capsule import to
+from dlbridge.bridge import auditing
 from dlbridge.errors import PrecisionWarning
 from dlbridge.gradients import shapes, sharing
-from dlbridge.gradients.errors import user_stacklevel
 from dlbridge.gradients.programs import Call, Jvp, Outputs, Places, Program, Trail, Vjp, pick, place
 from dlbridge.gradients.shapes import Description, Spec
-from dlbridge.gradients.systems import array_framework, jax_compiled
+from dlbridge.gradients.systems import array_framework, jax_compiled, private
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
+
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # it has moved
 
 
 def _is_inexact(x: Any) -> bool:
@@ -130,7 +132,7 @@ class JaxCallee(Callee):
     def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
         for x in operands:
             if _needs_x64(x.dtype):
-                scope: AbstractContextManager[Any] = jax.enable_x64(True)
+                scope: AbstractContextManager[Any] = _enable_x64(True)
                 return scope
         return nullcontext()
 
@@ -296,7 +298,7 @@ def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
                 f"{call.program.signature.title} returns {spec}, which is rounded to "
                 f"{_held_as(spec)} because jax_enable_x64 is off. Cast it, or turn x64 on.",
                 PrecisionWarning,
-                stacklevel=user_stacklevel(),
+                stacklevel=auditing.caller()[2],
             )
     return [jax.core.ShapedArray(spec.shape, _held_as(spec)) for spec in specs]
 
@@ -319,6 +321,13 @@ def _jvp(primals: Arrays, tangents: Arrays, *, call: Call, link: _Link) -> Any:
     of = tuple(index for index, x in enumerate(outputs) if _is_inexact(x))
     if not (wrt and of):
         return outputs, zeros
+    if not _SAVED_IN_CHECKPOINTS and _is_traced(primals):
+        # This may be jax.checkpoint, which would make the call again and replay that one's state.
+        signature = call.program.signature
+        feature = f"differentiate {signature.title}, which draws random numbers, under a trace"
+        signature.state_refusal = partial(
+            private.missing, feature, jax, "partial_eval_jaxpr_custom_rules"
+        )
     residuals = call.residuals(primals, jax.lax.stop_gradient(outputs))
     # A pullback is for these very operands, so it is of no use where an outer transform has them.
     pullback = None if _is_traced(primals) else trail.pullback
@@ -371,4 +380,4 @@ mlir.register_lowering(_call_p, _lower, cacheable=False)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose_call
 batching.primitive_batchers[_call_p] = _batch
-jax_compiled.never_rematerialize(_call_p)
+_SAVED_IN_CHECKPOINTS = jax_compiled.save_in_checkpoints(_call_p)

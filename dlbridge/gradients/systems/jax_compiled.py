@@ -11,6 +11,8 @@ from typing import Any
 
 import jax
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor, to
@@ -18,6 +20,7 @@ from dlbridge.bridge import copy_into
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.programs import Call
 from dlbridge.gradients.shapes import Spec
+from dlbridge.gradients.systems.private import passes_alone
 from dlbridge.streams import Event
 
 
@@ -87,7 +90,7 @@ def _fill(buffer: Any, source: Any) -> None:
         copy_into(destination, tensor)
 
 
-def never_rematerialize(primitive: Any) -> None:
+def _never_rematerialize(primitive: Any) -> None:
     """Makes `jax.checkpoint` save the outputs of a forward call instead of making it again, with
     another dropout mask. Little is lost, since its derivative replays it anyway."""
     tracing = importlib.import_module("jax._src.interpreters.partial_eval")
@@ -100,6 +103,28 @@ def never_rematerialize(primitive: Any) -> None:
         return None, eqn, [True] * count, [True] * count, missing
 
     tracing.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def _is_saved_by_checkpoint() -> bool:
+    probe = Primitive("dlbridge_probe")
+    probe.def_abstract_eval(lambda x: x)
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        y = probe.bind(*primals)
+        return y, jax.lax.mul(y, tangents[0])
+
+    ad.primitive_jvps[probe] = jvp
+    _never_rematerialize(probe)
+    gradient = jax.grad(jax.checkpoint(lambda x: probe.bind(x)))
+    return str(jax.make_jaxpr(gradient)(1.0)).count(probe.name) == 1
+
+
+def save_in_checkpoints(primitive: Any) -> bool:
+    """Says whether it could, since JAX's table of such rules is private."""
+    works = passes_alone(_is_saved_by_checkpoint)
+    if works:
+        _never_rematerialize(primitive)
+    return works
 
 
 class Symbols:

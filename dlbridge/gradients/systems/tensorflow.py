@@ -8,9 +8,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import record  # nothing public pauses or asks all tapes
-from tensorflow.python.ops import control_flow_util
 
 from dlbridge._capsule import to
 from dlbridge.errors import UnsupportedError
@@ -19,6 +16,7 @@ from dlbridge.gradients.errors import GradientError, OutputError
 from dlbridge.gradients.programs import Call, Outputs, Places, Trail, pick, place
 from dlbridge.gradients.shapes import Description, Spec
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+from dlbridge.gradients.systems.tensorflow_private import is_for_xla, paused, resumed, tapes
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
@@ -71,12 +69,12 @@ def _survey(signature: Signature, constants: Arrays, operands: Sequence[Spec]) -
 @contextmanager
 def _restored(variables: Sequence[Any]) -> Iterator[None]:
     """Undoes updates of state, such as batch norm's moving averages."""
-    with record.stop_recording():
+    with paused():
         saved = [(v, v.read_value()) for v in variables if not v.trainable]
     try:
         yield
     finally:
-        with record.stop_recording():
+        with paused():
             for variable, value in saved:
                 variable.assign(value)
 
@@ -85,14 +83,8 @@ def _restored(variables: Sequence[Any]) -> Iterator[None]:
 def _able_to_record() -> Iterator[None]:
     """TensorFlow may be further up the stack too, tracing, or with all tapes paused. A tape that
     was opened during such a pause would record nothing, and give zeros."""
-    with nullcontext() if tf.executing_eagerly() else tf.init_scope():
-        paused = pywrap_tfe.TFE_Py_TapeSetIsStopped()
-        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
-        try:
-            yield
-        finally:
-            if paused:
-                pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+    with nullcontext() if tf.executing_eagerly() else tf.init_scope(), resumed():
+        yield
 
 
 class TensorFlowCallee(Callee):
@@ -101,7 +93,7 @@ class TensorFlowCallee(Callee):
 
     def follows(self, x: Any) -> bool:
         x = _dense(x)
-        return bool(tf.is_symbolic_tensor(x) or record.should_record_backprop([x]))
+        return bool(tf.is_symbolic_tensor(x) or tapes().should_record_backprop([x]))
 
     def is_result(self, x: Any) -> object:
         return super().is_result(x) or _is_keras_variable(x)
@@ -126,7 +118,7 @@ class TensorFlowCallee(Callee):
         return bool(flags.numpy().any())
 
     def any_drifted(self, pairs: Any) -> Any:
-        with record.stop_recording():
+        with paused():
             return super().any_drifted(pairs)
 
     def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
@@ -206,7 +198,7 @@ def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
     for x in operands:
         if not isinstance(x, tf.Tensor):
             to(x, "dlbridge")  # raises, and says what to do with a sparse or ragged tensor
-    eager = tf.executing_eagerly()
+    eager, record = tf.executing_eagerly(), tapes()
     wrt = tuple(
         index
         for index, x in enumerate(operands)
@@ -217,7 +209,7 @@ def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
     if eager:
         trail.wrt = wrt
     # Outside custom_gradient, which would want gradients for any variables that the callee reads.
-    with record.stop_recording():
+    with paused():
         outputs = _run(call, operands, trail) if eager else None
     every = tuple(index for index, x in enumerate(operands) if _is_inexact(x))
 
@@ -250,7 +242,7 @@ def _gradients(
     if not (of and wrt):
         return nothing
     seeds = [_dense(x) for x in pick(cotangents, of)]
-    if pullback and tf.executing_eagerly() and not record.could_possibly_record():
+    if pullback and tf.executing_eagerly() and not tapes().could_possibly_record():
         if len(of) > 1:  # TensorFlow gives zeros for unused outputs, whose slope may be infinite
             used = [i for i, x in enumerate(seeds) if tf.reduce_any(x != 0)] or [0]
             of, seeds = tuple(pick(of, used)), pick(seeds, used)
@@ -261,7 +253,7 @@ def _gradients(
 
 def _stage(call: Call, operands: Arrays) -> list[Any]:
     title = call.program.signature.title
-    if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+    if is_for_xla(tf.compat.v1.get_default_graph()):
         raise UnsupportedError(
             f"cannot call {title} under tf.function(jit_compile=True): TensorFlow's XLA cannot "
             "call Python. Leave out jit_compile."
@@ -275,11 +267,11 @@ def _stage(call: Call, operands: Arrays) -> list[Any]:
         specs = call.specs([shapes.spec_of(x) for x in operands])
 
     def run(*tensors: Any) -> list[Any]:
-        with record.stop_recording():  # py_function opens a tape of its own
+        with paused():  # py_function opens a tape of its own
             outputs = call.run_traced(tensors, specs)
             return [to(y, "tensorflow", dtype=s.dtype) for y, s in zip(outputs, specs, strict=True)]
 
-    with record.stop_recording():  # or it keeps that tape for good, at every call
+    with paused():  # or it keeps that tape for good, at every call
         outputs = tf.py_function(run, operands, [tf.as_dtype(spec.dtype.name) for spec in specs])
     for y, spec in zip(outputs, specs, strict=True):
         y.set_shape(spec.shape)

@@ -23,14 +23,13 @@ from dlbridge.gradients.programs import (
     pick,
     place,
 )
-from dlbridge.gradients.systems import torch_guards
+from dlbridge.gradients.systems import torch_guards, torch_private
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+from dlbridge.gradients.systems.torch_private import in_forward_mode, in_transform, is_zero_tensor
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
 
-_in_transform = torch._C._are_functorch_transforms_active
-_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 _FALSE = torch.zeros((), dtype=torch.bool, device="cpu")
 _dual_level = threading.Lock()
 """PyTorch has one level of forward mode for all threads."""
@@ -51,12 +50,12 @@ class _Scope:
         self.enabled = torch.is_grad_enabled()
         if self.inference:
             self.inference.__enter__()
-        torch._C._set_grad_enabled(False)
+        torch_private.set_grad_enabled(False)
 
     def __exit__(self, *error: object) -> None:
         if self.inference:
             self.inference.__exit__(*error)
-        torch._C._set_grad_enabled(self.enabled)
+        torch_private.set_grad_enabled(self.enabled)
 
 
 def _followed(x: Any) -> Any:
@@ -83,7 +82,7 @@ class TorchCallee(Callee):
         return to(x, "torch", writable=False)  # torch_guards holds the function to this
 
     def follows(self, x: Any) -> bool:
-        return bool(x.requires_grad and torch.is_grad_enabled()) or _in_transform()
+        return bool(x.requires_grad and torch.is_grad_enabled()) or in_transform()
 
     def adopt(self, results: list[Any]) -> list[Any]:
         for index in range(len(results)):
@@ -102,7 +101,7 @@ class TorchCallee(Callee):
         return _FALSE
 
     def any_drifted(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
-        if not _in_transform():
+        if not in_transform():
             pairs = [(new, old) for new, old in pairs if not torch.equal(new, old)]
         return super().any_drifted((new.detach(), old.detach()) for new, old in pairs)
 
@@ -129,7 +128,7 @@ class TorchCallee(Callee):
         return [x.detach() for x in outputs], structure, pullback
 
     def record(self, function: Function, operands: Arrays, wrt: Places) -> Recorded:
-        if _in_transform():
+        if in_transform():
             return self._record_in_transform(function, operands, wrt)
         with torch.enable_grad():
             sources = [_followed(x) for x in pick(operands, wrt)]
@@ -176,7 +175,7 @@ class TorchCallee(Callee):
     def jvp(
         self, function: Function, operands: Arrays, wrt: Places, of: Places, tangents: Arrays
     ) -> list[Any]:
-        if _in_transform() or forward_ad._current_level >= 0 or not _dual_level.acquire(False):
+        if in_transform() or in_forward_mode() or not _dual_level.acquire(False):
             return super().jvp(function, operands, wrt, of, tangents)
         try:
             with forward_ad.dual_level():
@@ -214,7 +213,7 @@ class TorchCallee(Callee):
 
 
 def _dense(derivative: Any, like: Any) -> Any:
-    if derivative is None or derivative._is_zerotensor():
+    if derivative is None or is_zero_tensor(derivative):
         return torch.zeros_like(like)
     return derivative if derivative.layout is torch.strided else derivative.to_dense()
 
@@ -226,9 +225,9 @@ CALLEE = TorchCallee()
 
 
 def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
-    if _in_transform():
+    if in_transform():
         return list(_InTransform.apply(call, trail, *operands))
-    if torch.is_grad_enabled() and call.program.is_forward:
+    if torch.is_grad_enabled() and call.program.is_forward and torch_private.COUNTS_WRITES:
         trail.wrt = tuple([index for index, x in enumerate(operands) if x.requires_grad])
     return list(_Eager.apply(call, trail, *operands))
 
@@ -249,16 +248,16 @@ def _forward(call: Call, trail: Trail, operands: Arrays) -> tuple[Any, ...]:
 
 def _is_proxied() -> bool:
     """Whether `make_fx` is tracing real tensors. It would take the results for constants."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return torch_private.proxy_mode() is not None
 
 
 def _readable(x: Any) -> Any:
-    if torch._C._functorch.is_legacy_batchedtensor(x):
+    if torch_private.is_legacy_batched(x):
         raise NoDerivativeError(
             "a wrapped function has no rule for vectorize=True or is_grads_batched=True, which use "
             "PyTorch's old vmap. Use torch.func.jacrev, jacfwd or vmap."
         )
-    return torch.zeros_like(x) if x._is_zerotensor() else x.detach() if x.requires_grad else x
+    return torch.zeros_like(x) if is_zero_tensor(x) else x.detach() if x.requires_grad else x
 
 
 def _set_up(ctx: Any, call: Call, trail: Trail, operands: Arrays, outputs: Arrays) -> None:
@@ -311,8 +310,8 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         seeds = [_readable(x) for x in seeds]
         pulled = ctx.call.pull(ctx.pullback, of, seeds)
         gradients = sharing.unaliased(pulled, [*seeds, *[x for x, _ in ctx.watched]], "torch")
-    if ctx.pullback is not None and not _keeps_graph():  # as PyTorch frees what was saved
-        ctx.pullback = ctx.watched = None
+    if ctx.pullback is not None and not torch_private.keeps_graph():
+        ctx.pullback = ctx.watched = None  # as PyTorch frees what was saved
     return None, None, *place(gradients, wrt, nothing)
 
 
@@ -320,8 +319,8 @@ def _is_followed(cotangents: Arrays) -> bool:
     """Whether something differentiates, batches or traces the backward pass itself."""
     return bool(
         torch.is_grad_enabled()
-        or forward_ad._current_level >= 0
-        or _in_transform()
+        or in_forward_mode()
+        or in_transform()
         or not all(map(_is_plain, cotangents))
     )
 

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dlbridge import dtypes
 from dlbridge._capsule import to
 from dlbridge.gradients import shapes, sharing, systems, trees
 from dlbridge.gradients.programs import Call, Trail
 from dlbridge.gradients.shapes import Spec
-from dlbridge.gradients.systems import torch_guards
+from dlbridge.gradients.systems import torch_guards, torch_private
 from dlbridge.gradients.trees import Structure
 from dlbridge.gradients.wrapping import Dispatcher
 
@@ -85,7 +84,7 @@ def _unpacked(sizes: list[Any], ranks: list[int], keys: list[int]) -> list[Spec]
 def staged(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
     """The outputs, for tensors that are being traced."""
     call.check()
-    with _disable_current_modes():  # inferring them may run PyTorch code in turn
+    with torch_private.modes_paused():  # inferring them may run PyTorch code in turn
         specs = call.specs(_specs(operands))
     sizes = [size for spec in specs for size in spec.shape]
     ranks, keys = [spec.ndim for spec in specs], [spec.dtype._key for spec in specs]

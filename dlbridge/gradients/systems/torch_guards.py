@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dlbridge import dtypes
 from dlbridge._capsule import to
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import Outputs
+from dlbridge.gradients.systems import torch_private
+from dlbridge.gradients.systems.torch_private import in_transform
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
@@ -30,7 +31,6 @@ STATE_SPEC = shapes.Spec((_CPU_BYTES + _CUDA_BYTES,), dtypes.BY_NAME["uint8"])
 _NO_STATE = torch.zeros(STATE_SPEC.shape, dtype=torch.uint8, device="cpu")
 """Stands for a run that drew no random numbers."""
 
-_in_transform = torch._C._are_functorch_transforms_active
 _unwrap = torch.func.debug_unwrap
 
 
@@ -118,8 +118,8 @@ class Buffers:
             return
         self._saved[module] = [
             (name, buffer, _snapshot(buffer))
-            for name, buffer in module._buffers.items()
-            if buffer is not None and not torch.nn.parameter.is_lazy(buffer)
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if not torch.nn.parameter.is_lazy(buffer)
         ]
 
     def accept(self) -> None:
@@ -132,17 +132,18 @@ class Buffers:
             _restore(x, old)
         for module, buffers in self._saved.items():
             for name, buffer, old in buffers:
-                module._buffers[name] = buffer
+                if getattr(module, name, None) is not buffer:
+                    setattr(module, name, buffer)
                 _restore(buffer, old)
 
 
 def _snapshot(x: Any) -> Any:
-    with torch._C._DisableFuncTorch():
+    with torch_private.outside_transforms():
         return _unwrap(x).detach().clone()
 
 
 def _restore(x: Any, old: Any) -> None:
-    with torch._C._DisableFuncTorch():
+    with torch_private.outside_transforms():
         if x.shape == old.shape and not torch.equal(_unwrap(x), old):
             _unwrap(x).data.copy_(old)  # .data: a graph may have saved this version
 
@@ -168,7 +169,7 @@ def _address(x: Any) -> int:
         return 0
 
 
-class _Watch(TorchDispatchMode):  # type: ignore[misc]
+class _Watch(torch_private.DispatchMode):  # type: ignore[misc]
     """Stops a write to the operands before it happens. Too slow for more than the first run."""
 
     supports_higher_order_operators = True
@@ -214,6 +215,8 @@ def _invoke(signature: Signature, constants: Arrays, operands: Arrays, lasts: bo
             sharing.note_copy("read_only", shapes.spec_of(x), "torch")
         return signature.invoke(constants, [x.clone() for x in operands])
 
+    if writes is None:
+        torch_private.require_watching()
     versions = [x._version for x in operands]
     try:
         if writes is None:
@@ -238,7 +241,7 @@ def _invoke(signature: Signature, constants: Arrays, operands: Arrays, lasts: bo
 def _invoke_watched(
     signature: Signature, constants: Arrays, operands: Arrays, lasts: bool
 ) -> Outputs:
-    state = None if _in_transform() else _random_state()
+    state = None if in_transform() else _random_state()
     try:
         with Buffers(signature) as buffers, _Watch(operands, buffers):
             outputs = signature.invoke(constants, operands)
@@ -288,7 +291,7 @@ def _invoke_checked(
 def first_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
     """The results, and then the random state to run it again from."""
     with _turn_taken():
-        if _in_transform():  # our torch.vmap, which refuses random numbers
+        if in_transform():  # our torch.vmap, which refuses random numbers
             outputs, structure = _invoke_checked(signature, constants, operands, lasts=True)
             return [*outputs, _NO_STATE], structure
         state = _random_state()
@@ -299,8 +302,10 @@ def first_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outp
 def rerun(signature: Signature, constants: Arrays, operands: Arrays, state: Any) -> Outputs:
     """A run that leaves the generator and the buffers as they were. `state` is None for a trial."""
     with _turn_taken(), Buffers(signature):
-        if _in_transform() or (state is not None and _is_same(state, _NO_STATE)):
+        if in_transform() or (state is not None and _is_same(state, _NO_STATE)):
             return _invoke_checked(signature, constants, operands, lasts=False)
+        if state is not None and signature.state_refusal:
+            raise signature.state_refusal()
         current = _random_state()
         try:
             if state is not None:

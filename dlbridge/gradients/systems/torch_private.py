@@ -1,0 +1,199 @@
+"""Each private entry point of PyTorch that is used here, with its self-test and its fallback."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from dlbridge.gradients.systems.private import checked, missing, passes_alone
+
+
+def _one() -> Any:
+    return torch.ones(1, device="cpu")
+
+
+def _under_vmap(question: Callable[[], bool]) -> bool:
+    return bool(torch.vmap(lambda x: x * question())(_one()))
+
+
+# Transforms.
+
+
+class _WithoutSetup(torch.autograd.Function):  # type: ignore[misc]
+    """`torch.func` refuses a Function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _refuses_plain_function() -> bool:
+    try:
+        _WithoutSetup.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+in_transform: Callable[[], bool] = checked(
+    lambda: torch._C._are_functorch_transforms_active,
+    lambda active: active() is False and _under_vmap(active),
+    _refuses_plain_function,
+)
+
+
+def _leaves_transforms(guard: Any) -> bool:
+    def draws() -> bool:  # which vmap refuses
+        with guard():
+            torch.rand(1, device="cpu", generator=torch.Generator())
+        return True
+
+    return _under_vmap(draws)
+
+
+def _refuse_in_transform() -> AbstractContextManager[None]:
+    if in_transform():  # if it is our own torch.vmap, the loop takes over
+        raise missing("restore a module's buffers inside torch.func", torch, "_DisableFuncTorch")
+    return nullcontext()
+
+
+outside_transforms: Callable[[], AbstractContextManager[None]] = checked(
+    lambda: torch._C._DisableFuncTorch, _leaves_transforms, _refuse_in_transform
+)
+
+is_legacy_batched: Callable[[Any], bool] = checked(
+    lambda: torch._C._functorch.is_legacy_batchedtensor,
+    lambda is_batched: is_batched(_one()) is False,
+    lambda x: False,  # `to` refuses such a tensor too, in less helpful words
+)
+
+
+# Autograd.
+
+
+def _switches_gradients(switch: Callable[[bool], object]) -> bool:
+    with torch.enable_grad():
+        switch(False)
+        was_off = not torch.is_grad_enabled()
+        switch(True)
+        return was_off and bool(torch.is_grad_enabled())
+
+
+set_grad_enabled: Callable[[bool], object] = checked(
+    lambda: torch._C._set_grad_enabled, _switches_gradients, torch.set_grad_enabled
+)
+
+keeps_graph: Callable[[], bool] = checked(
+    lambda: torch._C._autograd._get_current_graph_task_keep_graph,
+    lambda keeps: keeps() is True,
+    lambda: True,  # a pullback then lives as long as its graph
+)
+
+
+def _has_dual_level() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def _sees_dual_level(is_open: Callable[[], bool]) -> bool:
+    if is_open():  # there is one for all threads
+        return _makes_duals()
+    with forward_ad.dual_level():
+        return is_open()
+
+
+def _makes_duals() -> bool:
+    try:
+        forward_ad.make_dual(_one(), _one())
+    except RuntimeError:
+        return False
+    return True
+
+
+in_forward_mode: Callable[[], bool] = checked(
+    lambda: _has_dual_level, _sees_dual_level, _makes_duals
+)
+
+
+def _has_no_memory(x: Any) -> bool:
+    try:
+        return bool(x.numel() and not x.is_meta and not x.data_ptr())
+    except RuntimeError:  # sparse, or a wrapper
+        return False
+
+
+is_zero_tensor: Callable[[Any], bool] = checked(
+    lambda: torch.Tensor._is_zerotensor,
+    lambda is_zero: is_zero(torch._efficientzerotensor(1)) and not is_zero(_one()),
+    _has_no_memory,
+)
+
+
+def _counts_writes() -> bool:
+    x = _one()
+    alias, before = x.detach(), x._version
+    x.add_(1)
+    return bool(alias._version == x._version != before)
+
+
+COUNTS_WRITES = passes_alone(_counts_writes)
+"""Whether `Tensor._version` can be used."""
+
+
+# Dispatch modes.
+
+
+def _public_proxy_mode() -> Any:
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import
+    return tracing and tracing.get_proxy_mode()
+
+
+proxy_mode: Callable[[], Any] = checked(
+    lambda: partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY),
+    lambda mode: mode() is None,
+    _public_proxy_mode,
+)
+
+
+def _pauses_modes(pause: Any) -> bool:
+    with pause():
+        return type(_one()) is torch.Tensor
+
+
+def _refuse_to_trace() -> None:
+    raise missing("compile or trace a wrapped call", torch, "_disable_current_modes")
+
+
+modes_paused: Callable[[], AbstractContextManager[Any]] = checked(
+    lambda: import_module("torch.utils._python_dispatch")._disable_current_modes,
+    _pauses_modes,
+    _refuse_to_trace,
+)
+
+
+def _shows_writes(mode: Any) -> bool:
+    x, written = _one(), torch.ops.aten.add_.Tensor._schema.arguments[0]
+    return bool(
+        hasattr(mode, "__torch_dispatch__")
+        and written.alias_info.is_write
+        and x._base is None
+        and x[:]._base is x
+    )
+
+
+DispatchMode: Any = checked(
+    lambda: import_module("torch.utils._python_dispatch").TorchDispatchMode, _shows_writes, object
+)
+
+
+def require_watching() -> None:
+    """Unwatched, a function could change its caller's arrays, or hand out its own state."""
+    if DispatchMode is object or not COUNTS_WRITES:
+        names = "TorchDispatchMode, OpOverload._schema, Tensor._base and Tensor._version"
+        raise missing("call a PyTorch function from another framework", torch, names)

@@ -1,0 +1,174 @@
+"""The frameworks' private entry points: used where they work, and done without where not.
+
+The frameworks need these names themselves, so each is broken only while its self-test runs.
+"""
+
+import pytest
+
+from tests.support import run_python
+
+PRELUDE = """
+        import contextlib, importlib, pytest
+        from unittest import mock
+
+        def load(system, *broken):
+            with contextlib.ExitStack() as stack:
+                for name, stand_in in broken:
+                    stack.enter_context(mock.patch(name, stand_in))
+                return importlib.import_module(f"dlbridge.gradients.systems.{system}")
+
+        def refused(words):
+            return pytest.raises(Exception, match=f"{words}.*failed a self-test")
+
+        sine = dl.wrap(np.sin, "numpy", vjp=lambda g, y, x: g * np.cos(x))
+"""
+
+
+def run(code):
+    return run_python(PRELUDE + code)
+
+
+def test_pytorch_passes_its_self_tests_even_inside_a_transform():
+    run("""
+        import torch
+        with torch.inference_mode():
+            torch.vmap(sine)(torch.ones(2))
+        private = load("torch_private")
+        assert private.in_transform is torch._C._are_functorch_transforms_active
+        assert private.outside_transforms is torch._C._DisableFuncTorch
+        assert private.is_legacy_batched is torch._C._functorch.is_legacy_batchedtensor
+        assert private.set_grad_enabled is torch._C._set_grad_enabled
+        assert private.keeps_graph is torch._C._autograd._get_current_graph_task_keep_graph
+        assert private.in_forward_mode is private._has_dual_level
+        assert private.is_zero_tensor is torch.Tensor._is_zerotensor
+        assert private.proxy_mode.func is torch._C._get_dispatch_mode
+        assert private.modes_paused is torch.utils._python_dispatch._disable_current_modes
+        assert private.COUNTS_WRITES and private.DispatchMode is not object
+    """)
+
+
+def test_pytorch_fallbacks_give_the_same_gradients():
+    run("""
+        import jax, torch
+        from torch.autograd import forward_ad
+        private = load(
+            "torch_private",
+            ("torch._C._are_functorch_transforms_active", lambda: False),
+            ("torch._C._DisableFuncTorch", contextlib.nullcontext),
+            ("torch._C._functorch.is_legacy_batchedtensor", None),
+            ("torch._C._set_grad_enabled", lambda on: None),
+            ("torch._C._autograd._get_current_graph_task_keep_graph", None),
+            ("torch._C._get_dispatch_mode", None),
+            ("torch.autograd.forward_ad._current_level", None),
+            ("torch.Tensor._is_zerotensor", lambda x: False),
+        )
+        assert private.in_transform is private._refuses_plain_function
+        assert private.outside_transforms is private._refuse_in_transform
+        assert private.set_grad_enabled is torch.set_grad_enabled
+        assert private.in_forward_mode is private._makes_duals
+        assert private.proxy_mode is private._public_proxy_mode
+        assert private.is_zero_tensor is private._has_no_memory
+        assert private.is_zero_tensor(torch._efficientzerotensor(2))
+
+        cube, x = dl.wrap(lambda x: x * x * x, "jax"), torch.tensor([1.0, 2.0], requires_grad=True)
+        y = cube(x).sum()
+        y.backward(retain_graph=True)
+        y.backward()
+        assert x.grad.tolist() == [6, 24]
+        assert torch.vmap(cube)(x).tolist() == [1, 8]
+        with forward_ad.dual_level():
+            (gradient,) = torch.autograd.grad(cube(forward_ad.make_dual(x, torch.ones(2))).sum(), x)
+            assert forward_ad.unpack_dual(gradient).tangent.tolist() == [6, 12]
+        with pytest.raises((dl.BridgeError, RuntimeError)):
+            torch.autograd.grad(cube(x), x, torch.eye(2), is_grads_batched=True)
+
+        norm = torch.nn.BatchNorm1d(1, affine=False)
+        wrapped, rows = dl.wrap(norm, "torch"), jax.numpy.arange(6.0).reshape(2, 3, 1)
+        jax.grad(lambda rows: jax.vmap(wrapped)(rows).sum())(rows)
+        assert norm.num_batches_tracked == 2
+    """)
+
+
+def test_pytorch_refuses_only_what_has_no_fallback():
+    run("""
+        import torch
+        from torch.fx.experimental.proxy_tensor import make_fx
+        load(
+            "torch_private",
+            ("torch.Tensor._version", 0),
+            ("torch._C._get_dispatch_mode", None),
+            ("torch.utils._python_dispatch.TorchDispatchMode", None),
+            ("torch.utils._python_dispatch._disable_current_modes", None),
+        )
+        x = torch.zeros(2, requires_grad=True)
+        sine(x).sum().backward()
+        assert x.grad.tolist() == [1, 1]
+        y = sine(changed := x.clone())
+        changed.add_(1)
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            y.sum().backward()
+        with refused("call a PyTorch function"):
+            dl.wrap(torch.sin, "torch")(np.ones(2))
+        with refused("compile or trace"):
+            make_fx(lambda x: sine(x))(torch.ones(2))
+    """)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_jax_checkpoint_never_gives_the_gradient_of_another_mask(works):
+    run(f"""
+        import jax, torch
+        table = "jax._src.interpreters.partial_eval.partial_eval_jaxpr_custom_rules"
+        class Ignored(dict):
+            def __setitem__(self, key, value): pass
+        system = load("jax") if {works} else load("jax", (table, Ignored()))
+        assert system._SAVED_IN_CHECKPOINTS is {works}
+
+        def step(function):
+            y, pullback = jax.vjp(function, x := jax.numpy.ones(64))
+            return y, pullback(x)[0]
+
+        dropout = dl.wrap(torch.nn.Dropout(0.5), "torch")
+        np.testing.assert_array_equal(*step(dropout))
+        np.testing.assert_array_equal(*step(jax.checkpoint(dl.wrap(lambda x: 3 * x, "torch"))))
+        with contextlib.nullcontext() if {works} else refused("draws random numbers"):
+            np.testing.assert_array_equal(*step(jax.checkpoint(dropout)))
+    """)
+
+
+def test_tensorflow_passes_its_self_tests_and_refuses_only_what_has_no_fallback():
+    run("""
+        import sys, tensorflow as tf
+        from tensorflow.python.eager import record
+
+        def reload(*broken):
+            for name in ("tensorflow", "tensorflow_private"):
+                del sys.modules[f"dlbridge.gradients.systems.{name}"]
+            dl.gradients.systems.callee.cache_clear()
+            dl.gradients.systems.caller.cache_clear()
+            return load("tensorflow_private", *broken)
+
+        def slope():
+            square = dl.wrap(lambda x: x * x, "tensorflow")
+            return float(dl.grad(square)(dl.asarray(np.float32(3))))
+
+        tf.function(lambda x: sine(x))(tf.ones(2))  # loaded under a trace
+        private = load("tensorflow_private")
+        assert private.tapes() is record and private.resumed is private._resumed
+        assert private.is_for_xla.__name__ == "GraphOrParentsInXlaContext"
+        with record.stop_recording():
+            assert slope() == 6
+
+        reload(
+            ("tensorflow.python.pywrap_tfe.TFE_Py_TapeSetRestartOnThread", lambda: None),
+            ("tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext", None),
+        )
+        assert slope() == 6
+        with record.stop_recording(), refused("tapes are paused"):
+            slope()
+
+        reload(("tensorflow.python.eager.record.stop_recording", contextlib.nullcontext))
+        assert slope() == 6
+        with refused("pass TensorFlow tensors"):
+            sine(tf.ones(2))
+    """)
