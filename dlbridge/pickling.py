@@ -24,6 +24,8 @@ _CPU = (devices.CPU, 0)
 
 def _reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
     if not devices.is_host(tensor.device):
+        if tensor._guard is not None:  # a custom device knows its own way out
+            tensor._guard(tensor, "export")
         raise ExchangeError(
             f"cannot pickle a tensor on {tensor.device}. Move it first: "
             "dl.asarray(t, device='cpu')."

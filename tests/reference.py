@@ -17,6 +17,17 @@ INTRODUCTION = """\
 [conformance](conformance.md) are public. This page is made from the docstrings, whose examples the
 tests run.
 """
+# What dispatch asks of tapes and devices. No user calls these, so they are not kept.
+BETWEEN_FLOORS = {
+    "check_export",
+    "check_read",
+    "follows",
+    "infer",
+    "intercept",
+    "kind",
+    "rank",
+    "way_out",
+}
 
 
 class Shown(str):
@@ -59,8 +70,8 @@ def call_form(name, value):
 
 def members(value):
     if isinstance(value, type) and not is_exception(value):
-        for name in sorted(vars(value)):
-            if not name.startswith("_"):
+        for name in sorted({*dir(value)} - {*(dir(dl.Tensor) if value is dl.Variable else ())}):
+            if not name.startswith("_") and name not in BETWEEN_FLOORS:
                 member = getattr(value, name)
                 yield call_form(name, member), member
 

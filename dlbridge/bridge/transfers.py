@@ -177,7 +177,7 @@ def _through_target(source: Tensor | Chunks, decision: Decision) -> Tensor:
     if framework.convert is None or CPU not in (framework.devices or ()):
         raise DeviceError(
             f"cannot copy to {device}: dlbridge allocates only on cpu, cuda and cuda_host. Let a "
-            "framework that has this device make the array."
+            "framework that has this device make the array, or use t.to_device() for a custom one."
         )
     staged = host_copy(source, decision.dtype, narrowing=request.dtype is None)
     array = _capsule.deliver(staged, framework.core, (CPU, 0), None)
