@@ -31,8 +31,9 @@ def run(code):
 def test_pytorch_passes_its_self_tests_even_inside_a_transform():
     run("""
         import torch
-        with torch.inference_mode():
-            torch.vmap(sine)(torch.ones(2))
+        torch.func.grad(lambda x: sine(x).sum())(torch.ones(2))
+        for constant in load("torch")._FALSE, load("torch_guards")._NO_STATE:
+            assert not dl.to(constant, "numpy").any()  # no tracer of that transform
         private = load("torch_private")
         assert private.in_transform is torch._C._are_functorch_transforms_active
         assert private.outside_transforms is torch._C._DisableFuncTorch

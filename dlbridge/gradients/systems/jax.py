@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -376,7 +377,10 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call, link: _L
 
 _call_p.def_impl(_run)
 _call_p.def_abstract_eval(_abstract)
-mlir.register_lowering(_call_p, _lower, cacheable=False)
+if "cacheable" in inspect.signature(mlir.register_lowering).parameters:
+    mlir.register_lowering(_call_p, _lower, cacheable=False)
+else:  # a release that caches no lowerings
+    mlir.register_lowering(_call_p, _lower)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose_call
 batching.primitive_batchers[_call_p] = _batch

@@ -10,17 +10,21 @@ from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks.base import passes
 
 
-def passes_alone(self_test: Callable[[], bool]) -> bool:
-    """As `passes`, on a thread of its own. A system is loaded by the first wrapped call, which may
+def alone(function: Callable[[], Any]) -> Any:
+    """Its result, from a thread of its own. A system is loaded by the first wrapped call, which may
     be under any trace, tape or mode, and frameworks keep those for each thread."""
-    verdicts: list[bool] = []
-    thread = threading.Thread(target=lambda: verdicts.append(passes(self_test)))
+    results: list[Any] = []
+    thread = threading.Thread(target=lambda: results.append(function()))
     try:
         thread.start()
     except RuntimeError:  # no more threads are to be had
-        return passes(self_test)
+        return function()
     thread.join()
-    return any(verdicts)
+    return results[0]
+
+
+def passes_alone(self_test: Callable[[], bool]) -> bool:
+    return bool(alone(lambda: passes(self_test)))
 
 
 def checked(find: Callable[[], Any], self_test: Callable[[Any], bool], fallback: Any) -> Any:

@@ -25,12 +25,13 @@ from dlbridge.gradients.programs import (
 )
 from dlbridge.gradients.systems import torch_guards, torch_private
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+from dlbridge.gradients.systems.private import alone
 from dlbridge.gradients.systems.torch_private import in_forward_mode, in_transform, is_zero_tensor
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
 
-_FALSE = torch.zeros((), dtype=torch.bool, device="cpu")
+_FALSE = alone(lambda: torch.zeros((), dtype=torch.bool, device="cpu"))
 _dual_level = threading.Lock()
 """PyTorch has one level of forward mode for all threads."""
 

@@ -18,6 +18,7 @@ from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import Outputs
 from dlbridge.gradients.systems import torch_private
+from dlbridge.gradients.systems.private import alone
 from dlbridge.gradients.systems.torch_private import in_transform
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ Arrays = Sequence[Any]
 _CPU_BYTES = torch.get_rng_state().numel()
 _CUDA_BYTES = 16 if torch.version.cuda or torch.version.hip else 0  # a seed and an offset
 STATE_SPEC = shapes.Spec((_CPU_BYTES + _CUDA_BYTES,), dtypes.BY_NAME["uint8"])
-_NO_STATE = torch.zeros(STATE_SPEC.shape, dtype=torch.uint8, device="cpu")
+_NO_STATE = alone(lambda: torch.zeros(STATE_SPEC.shape, dtype=torch.uint8, device="cpu"))
 """Stands for a run that drew no random numbers."""
 
 _unwrap = torch.func.debug_unwrap
