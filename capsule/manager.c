@@ -112,7 +112,9 @@ static void run_release(Manager *root) {
 }
 
 static void run_release_attached(Manager *root) {
-    SavedError saved = error_save();
+    SavedError saved = {0};
+    if (PyErr_Occurred())
+        saved = error_save();
     run_release(root);
     error_restore(saved);
 }

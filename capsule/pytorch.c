@@ -26,6 +26,17 @@ static PyObject *get(PyObject *property, PyObject *tensor) {
     return Py_TYPE(property)->tp_descr_get(property, tensor, (PyObject *)Py_TYPE(tensor));
 }
 
+/* `method(object)`. Most of these are C functions with no arguments, and so short that the generic
+ * call would cost as much again. */
+static PyObject *call(PyObject *method, PyObject *object) {
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {
+        PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
+        if (definition->ml_flags == METH_NOARGS && PyObject_TypeCheck(object, PyDescr_TYPE(method)))
+            return definition->ml_meth(object, NULL);
+    }
+    return PyObject_CallOneArg(method, object);
+}
+
 /* 1 or 0 for whether `stolen` is `expected`, and -1 if it is null. */
 static int is(PyObject *stolen, PyObject *expected) {
     int answer = stolen ? stolen == expected : -1;
@@ -34,7 +45,7 @@ static int is(PyObject *stolen, PyObject *expected) {
 }
 
 static int ask(PyObject *method, PyObject *object) {
-    return is(PyObject_CallOneArg(method, object), Py_True);
+    return is(call(method, object), Py_True);
 }
 
 /* The tensor's traits, or -1 if it is not for this route. */
@@ -55,7 +66,7 @@ static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
 }
 
 static uint64_t ask_number(PyObject *method, PyObject *object) {
-    PyObject *number = PyErr_Occurred() ? NULL : PyObject_CallOneArg(method, object);
+    PyObject *number = PyErr_Occurred() ? NULL : call(method, object);
     uint64_t value = number ? PyLong_AsUnsignedLongLong(number) : 0;
     Py_XDECREF(number);
     return value;
@@ -82,7 +93,7 @@ static int forbid_resizing(const Manager *manager, PyObject *tensor, PyObject *s
         return resizable;
     if (!lies_within(manager, storage, calls))
         return -1;
-    return is(PyObject_CallOneArg(CALL(NUMPY), tensor), NULL);
+    return is(call(CALL(NUMPY), tensor), NULL);
 }
 
 Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
@@ -96,7 +107,7 @@ Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObje
     Manager *manager = manager_new(&description, 0);
     int traits = manager ? read_traits(tensor, description.dtype, calls) : -1;
     /* The storage, unlike the tensor, keeps the memory through `set_` and `tensor.data = ...`. */
-    PyObject *storage = traits >= 0 ? PyObject_CallOneArg(CALL(STORAGE), tensor) : NULL;
+    PyObject *storage = traits >= 0 ? call(CALL(STORAGE), tensor) : NULL;
     if (storage && (on_cpu ? forbid_resizing(manager, tensor, storage, calls) == 0
                            : manager->size == 0 || lies_within(manager, storage, calls))) {
         manager->traits = (uint32_t)traits;

@@ -11,7 +11,7 @@
 static PyObject *deliver_by_table(const DLPackExchangeAPI *table, Manager *stolen) {
     /* The table takes the struct even if it fails, but PyTorch's then never calls the deleter. A
      * second count shows whether it was called. */
-    atomic_fetch_add_explicit(&stolen->count, 1, memory_order_relaxed);
+    atomic_store_explicit(&stolen->count, 2, memory_order_relaxed); /* nobody else has it yet */
     DLManagedTensorVersioned *managed = manager_as_versioned(stolen, 0);
     void *result = NULL;
     if (table->managed_tensor_to_py_object_no_sync(managed, &result) != 0) {

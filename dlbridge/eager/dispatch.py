@@ -169,7 +169,9 @@ def proceed(
 def _written(operands: tuple[Any, ...], key: Any, device: Device) -> Tensor:
     """The part of its first operand that a write changes, as far as a view can say."""
     target: Tensor = operands[0]
-    if key is None or len(operands) > 2 or not writes.is_watched() or bool in map(type, key):
+    if target.readonly or not writes.is_watched():
+        return target
+    if key is None or len(operands) > 2 or bool in map(type, key):
         return target
     part: Tensor = execute(OPS["getitem"], (target,), {"key": key}, device)
     return part

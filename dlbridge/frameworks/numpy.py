@@ -44,6 +44,14 @@ def read_array(array: Any) -> Tensor:
     return tensor
 
 
+def read_scalar(scalar: Any) -> Tensor:
+    """A copy that is aligned, so that no target needs another."""
+    value = read_array(np.asarray(scalar))
+    own = _capsule.empty((), value.dtype._key)
+    _capsule.copy(own, value)
+    return add_traits(own, _capsule.TRAIT_PRODUCER_COPIED)
+
+
 def _read(x: Any, consumer: Consumer) -> Tensor:
     if _is_masked(type(x)):
         raise UnsupportedError(
@@ -52,10 +60,10 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
         )
     if not isinstance(x, np.generic):
         return read_array(x)
-    copied = read_array(np.asarray(x))
+    copied = read_scalar(x)
     if copied.dtype in dtypes.STANDARD:  # these lend their own bytes
         return _capsule.read_buffer(x)
-    return add_traits(copied, _capsule.TRAIT_PRODUCER_COPIED)
+    return copied
 
 
 FRAMEWORK = Framework(

@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from dlbridge import _capsule, dtypes
@@ -15,7 +14,7 @@ from dlbridge.devices import CPU, CUDA, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
 from dlbridge.frameworks.base import Consumer, Framework, passes
-from dlbridge.frameworks.numpy import read_array
+from dlbridge.frameworks.numpy import read_array, read_scalar
 from dlbridge.streams import PER_THREAD_DEFAULT
 from dlbridge.tensors import add_traits
 
@@ -91,9 +90,11 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
         raise UnsupportedError(f"cannot exchange {refusal}.")
     if x.dtype.name not in [dtype.name for dtype in _SMALL]:
         return _capsule.read_capsule(_dlpack.to_dlpack(x), True)  # which waits for its device
-    if hasattr(x, "_numpy") and x.ndim and "CPU" in x.backing_device:
+    if not x.ndim:  # of which it gives only a NumPy scalar
+        return read_scalar(x.numpy())
+    if hasattr(x, "_numpy") and "CPU" in x.backing_device:
         return read_array(x._numpy())  # the view that .numpy() copies
-    return add_traits(read_array(np.asarray(x.numpy())), _capsule.TRAIT_PRODUCER_COPIED)
+    return add_traits(read_array(x.numpy()), _capsule.TRAIT_PRODUCER_COPIED)
 
 
 def _from_dlpack(tensor: Tensor) -> Any:

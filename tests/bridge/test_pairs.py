@@ -25,11 +25,11 @@ def _x64():
         yield
 
 
-def lies_in_plain_memory(source, view):
+def lies_in_plain_memory(source, target, view):
     """False where the source can give its values only as a copy."""
     name, scalar = view.dtype.name, view.ndim == 0
     return not (
-        (source == "jax" and name in SUB_BYTE)
+        (source == "jax" and name in SUB_BYTE and (name, target) != ("float4_e2m1fn", "dlbridge"))
         or (source == "tensorflow" and scalar and name in (*SUB_BYTE, *FLOAT8))
         or (source == "pyarrow" and (name == "bool" or scalar))
     )
@@ -62,7 +62,7 @@ def check_crossing(source, target, view, **keywords):
     if keywords.get("copy"):
         assert "requested" in plan.reasons
     if not keywords:
-        possible = lies_in_plain_memory(source, view) and PEERS[target].takes(
+        possible = lies_in_plain_memory(source, target, view) and PEERS[target].takes(
             PEERS[source].values(x)
         )
         assert plan.shares == possible, plan
