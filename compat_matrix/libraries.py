@@ -45,7 +45,8 @@ class Library:
 
 _TORCH = "x = torch.from_numpy(a.view(f'u{min(a.itemsize, 8)}')).view(getattr(torch, a.dtype.name))"
 _TORCH_CUDA = "torch.cuda.is_available()"
-_JAX = "with jax.enable_x64(True):\n    x = jnp.array(a, device=jax.devices('%s')[0])"
+_X64 = "(jax if hasattr(jax, 'enable_x64') else jax.experimental).enable_x64(True)"
+_JAX = f"with {_X64}:\n    x = jnp.array(a, device=jax.devices('%s')[0])"
 _TENSORFLOW = """\
 import ctypes
 import tensorflow as tf
@@ -148,7 +149,7 @@ _ALL = (
         },
         present={"cuda": "jax.devices('cuda')"},
         takes="jnp.from_dlpack(x)",
-        reads="jax.enable_x64(True)(jnp.stack)([y, y]).tolist()[1]",
+        reads=f"{_X64}(jnp.stack)([y, y]).tolist()[1]",
     ),
     Library(
         "tensorflow",

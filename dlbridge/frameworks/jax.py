@@ -128,7 +128,8 @@ FRAMEWORK = Framework(
     title="JAX",
     array_types=(jax.Array, jax.core.Tracer),
     from_dlpack=_from_dlpack,
-    layout="dense",
+    # JAX 0.6 takes permuted memory too, and computes wrong values from it.
+    layout="dense" if jax.__version_info__ >= (0, 10) else "row_major",
     alignment=64,
     read_only="always",
     dtypes=dtypes.STANDARD + dtypes.named("bfloat16") + _FLOAT8 + _PACKED,

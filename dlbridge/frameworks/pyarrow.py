@@ -146,8 +146,10 @@ def read_interface(x: Any, consumer: Consumer) -> Reading:
     """Reads an object with `__arrow_c_array__` or `__arrow_c_stream__`."""
     if isinstance(x, pa.RecordBatchReader) and not consumer.consume:
         raise ExchangeError("cannot look into a stream without using it up. Pass x.read_all().")
+    # A Series of pandas 2 has neither method, and PyArrow knows it all the same.
+    is_stream = hasattr(x, "__arrow_c_stream__") and not hasattr(x, "__arrow_c_array__")
     try:
-        array = pa.array(x) if hasattr(x, "__arrow_c_array__") else pa.chunked_array(x)
+        array = pa.chunked_array(x) if is_stream else pa.array(x)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise ExchangeError(f"cannot read a {type_name(x)} as Arrow data: {error}") from error
     return _read(array, consumer)

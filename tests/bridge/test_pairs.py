@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlbridge as dl
-from tests.support import aligned
+from tests.support import aligned, jax_x64
 from tests.support.layouts import FLOAT8, SUB_BYTE, values, views
 from tests.support.peers import PEERS
 
@@ -21,7 +21,7 @@ PAIRS = list(itertools.permutations(PEERS, 2))
 
 @pytest.fixture(autouse=True)
 def _x64():
-    with jax.enable_x64():
+    with jax_x64():
         yield
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dlbridge as dl
-from tests.support import aligned, read_only
+from tests.support import aligned, jax_x64, read_only
 
 torch = pytest.importorskip("torch")
 jax = pytest.importorskip("jax")
@@ -171,7 +171,7 @@ class TestJaxWithoutX64:
 
     def test_the_setting_is_read_at_each_call(self):
         a = aligned([2**40 + 1])
-        with jax.enable_x64():
+        with jax_x64():
             assert dl.to(a, "jax", copy=False).tolist() == [2**40 + 1]
 
 

@@ -15,6 +15,10 @@ from . import faulty_consumers, faulty_producers
 FAULTY = "tests.compat_matrix.faulty_{}s:{}".format
 FATAL = [("producer", "deleter-without-gil"), ("consumer", "null-deleter")]
 RULES = [(role, name) for role, rules in checking.RULES.items() for name in rules]
+needs_a_sound_numpy = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.4.0",
+    reason="NumPy 2.2 breaks a rule: it raises ValueError for a dl_device that it cannot serve",
+)
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +57,7 @@ def test_other_ways_to_break_a_rule(worker, role, rule, fault, message):
     assert message in worker.call(checking.apply_rule, role, rule, FAULTY(role, fault)).message
 
 
+@needs_a_sound_numpy
 def test_without_their_faults_they_pass():
     assert set(statuses(check_producer(faulty_producers.Sound)).values()) == {"passed", "declined"}
     assert set(statuses(check_consumer(faulty_consumers.sound)).values()) == {"passed"}
@@ -63,6 +68,7 @@ def test_dlbridge_keeps_every_rule():
     assert set(statuses(check_consumer(dl.from_dlpack)).values()) == {"passed"}
 
 
+@needs_a_sound_numpy
 def test_numpy_passes():
     assert check_producer(np.asarray).passed and check_consumer(np.from_dlpack).passed
 
@@ -73,6 +79,7 @@ def test_a_crash_is_one_finding(capsys):
     assert "failed    strides: crashed: SIGABRT" in out and "failed: 1" in out
 
 
+@needs_a_sound_numpy
 def test_a_clean_refusal_is_no_fault():
     class Plain(faulty_producers.Sound):
         def ask(self, keywords):
@@ -84,6 +91,7 @@ def test_a_clean_refusal_is_no_fault():
     assert found["copy-true"] == "declined" and set(found.values()) == {"passed", "declined"}
 
 
+@needs_a_sound_numpy
 def test_a_missed_should_warns_and_a_broken_must_fails():
     with pytest.warns(UserWarning, match="stream=1 was accepted"):
         check_producer(faulty_producers.stream).assert_passed()
@@ -91,6 +99,7 @@ def test_a_missed_should_warns_and_a_broken_must_fails():
         check_producer(faulty_producers.copy_true).assert_passed()
 
 
+@needs_a_sound_numpy
 def test_a_factory_in_the_working_folder(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("print('noise')\ndef make(a):\n    return a\n")
     monkeypatch.chdir(tmp_path)
@@ -124,6 +133,7 @@ def test_what_is_wrong_with_a_name(name, message):
     assert message in checking._unusable("producer", name)
 
 
+@needs_a_sound_numpy
 def test_docstrings():
     result = doctest.testmod(checking, extraglobs={"dl": dl, "np": np})
     assert result.attempted and not result.failed

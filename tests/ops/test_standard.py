@@ -86,6 +86,7 @@ def test_namespace_info():
 
 
 def test_scipy_and_scikit_learn_run_on_tensors():
+    pytest.importorskip("scipy", "1.16", "older releases turn unknown arrays into NumPy's")
     code = """
         import scipy.special, scipy.stats, sklearn
         from sklearn.metrics import r2_score

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import dlbridge as dl
 from dlbridge.pipeline import batches
-from tests.support import aligned
+from tests.support import aligned, jax_x64
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 X = np.arange(160, dtype=np.float32).reshape(40, 4)
@@ -235,7 +235,7 @@ def test_64_bits_into_jax_follow_the_consumers_setting():
     source = {"f": np.ones(2), "i": np.array([1, 2**40])}
     with pytest.warns(dl.PrecisionWarning), pytest.raises(OverflowError, match="column 'i'"):
         list(batches(source, "jax"))
-    with jax.enable_x64(True):
+    with jax_x64():
         (batch,) = batches(source, "jax")
         assert batch["f"].dtype == np.float64 and batch["i"].tolist() == [1, 2**40]
     (batch,) = batches(source, "jax", dtype={"f": "bfloat16", "i": "float32"})

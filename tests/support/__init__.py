@@ -40,3 +40,9 @@ def read_only(array):
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def jax_x64():
+    import jax.experimental
+
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)

@@ -1,6 +1,8 @@
 """Each framework's own way to make an array, read its values and find its address. None of it goes
 through dlbridge, so it can judge dlbridge."""
 
+import importlib
+
 import numpy as np
 
 import dlbridge as dl
@@ -87,6 +89,11 @@ class Jax(NumPy):
 
     def takes(self, view):
         order = sorted(range(view.ndim), key=lambda axis: -view.strides[axis])
+        if not view.flags.c_contiguous and importlib.import_module("jax").__version_info__ < (
+            0,
+            10,
+        ):
+            return False
         whole_bytes = view.dtype.name in (*STANDARD, "bfloat16", *FLOAT8)
         return (
             whole_bytes and view.transpose(order).flags.c_contiguous and view.ctypes.data % 64 == 0

@@ -8,6 +8,7 @@ import torch
 import dlbridge as dl
 import dlbridge.ops as xp
 from tests.ops.cases import CASES, DTYPES, results_of
+from tests.support import jax_x64
 
 TRACEABLE = [case for case in CASES if not case.name.startswith(("unique", "nonzero"))]
 every_case = pytest.mark.parametrize("case", TRACEABLE, ids=lambda case: case.name)
@@ -58,7 +59,7 @@ def test_replay_in_jax():
         with_gradients(case, case.kinds.replace("c", "")[-1:] or "c") for case in TRACEABLE
     ]
     arrays = [case.arrays(DTYPES[case.kinds.replace("c", "")[-1:] or "c"][0]) for case in TRACEABLE]
-    with jax.enable_x64():
+    with jax_x64():
         whole = jax.jit(lambda xs: [dl.trace(f)(*x) for f, x in zip(functions, xs, strict=True)])
         options = {"xla_backend_optimization_level": 0}
         results = whole.lower(arrays).compile(options)(arrays)
