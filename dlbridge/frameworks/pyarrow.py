@@ -142,14 +142,18 @@ def _read(x: Any, consumer: Consumer) -> Reading:
     return _read_chunked(x) if isinstance(x, pa.ChunkedArray) else _read_chunk(x)
 
 
+def as_pyarrow(x: Any) -> Any:
+    """A Series of pandas 2 has neither method of the interface, but PyArrow knows it."""
+    is_stream = hasattr(x, "__arrow_c_stream__") and not hasattr(x, "__arrow_c_array__")
+    return pa.chunked_array(x) if is_stream else pa.array(x)
+
+
 def read_interface(x: Any, consumer: Consumer) -> Reading:
     """Reads an object with `__arrow_c_array__` or `__arrow_c_stream__`."""
     if isinstance(x, pa.RecordBatchReader) and not consumer.consume:
         raise ExchangeError("cannot look into a stream without using it up. Pass x.read_all().")
-    # A Series of pandas 2 has neither method, and PyArrow knows it all the same.
-    is_stream = hasattr(x, "__arrow_c_stream__") and not hasattr(x, "__arrow_c_array__")
     try:
-        array = pa.chunked_array(x) if is_stream else pa.array(x)
+        array = as_pyarrow(x)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise ExchangeError(f"cannot read a {type_name(x)} as Arrow data: {error}") from error
     return _read(array, consumer)

@@ -33,12 +33,15 @@ def read_here(x: Any) -> Reading | None:
 
 def arrow_chunks(x: Any) -> list[Any] | None:
     """The PyArrow arrays that a column consists of, if it is Arrow data."""
-    if not (hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")):
+    from_pandas = type(x).__module__.startswith("pandas")
+    if not (from_pandas or hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")):
         return None
     import pyarrow as pa
 
+    from dlbridge.frameworks.pyarrow import as_pyarrow
+
     if not isinstance(x, pa.Array | pa.ChunkedArray):
-        x = pa.array(x) if hasattr(x, "__arrow_c_array__") else pa.chunked_array(x)
+        x = as_pyarrow(x)
     return [x] if isinstance(x, pa.Array) else list(x.chunks)
 
 
