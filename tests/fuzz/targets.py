@@ -115,7 +115,12 @@ def array_interface(data):
     trusted = isinstance(fields.get("data"), tuple)
     name = reader.pick(["__array_interface__", "__cuda_array_interface__"][: 1 + trusted])
     source = SimpleNamespace(**{name: reader.or_odd(fields)})
-    return use(lambda: dl.asarray(source, copy=False if trusted else None), reader)
+
+    def make():  # a sound description of a broadcast view can ask for a copy of any size
+        may_copy = not trusted and dl.explain(source, "dlbridge").nbytes < 1 << 16
+        return dl.asarray(source, copy=None if may_copy else False)
+
+    return use(make, reader)
 
 
 class Buffer(c.Structure):
