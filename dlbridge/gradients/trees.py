@@ -7,10 +7,11 @@ whenever those can. torch.compile traces this file, so it keeps to plain Python.
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+from dlbridge.gradients.imports import is_imported
 
 Structure = tuple[Any, ...]
 """`LEAF`, or a kind of node, what is needed to rebuild it, and its children."""
@@ -51,8 +52,10 @@ def _take_apart(x: Any) -> tuple[str, Any, Any]:
         fields = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
         names = (*fields, *[name for name in getattr(x, "__dict__", ()) if name not in fields])
         return "dataclass", (kind, names), [getattr(x, name) for name in names]
-    if "jax" in sys.modules and not callable(x):  # classes that were registered as pytrees
-        children, treedef = sys.modules["jax"].tree_util.tree_flatten(x, lambda node: node is not x)
+    if not callable(x) and is_imported("jax"):  # classes that were registered as pytrees
+        import jax
+
+        children, treedef = jax.tree_util.tree_flatten(x, lambda node: node is not x)
         if treedef.node_data() is not None:
             return "pytree", treedef, children
     return "static", (x, kind), ()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import types
 import uuid
 import weakref
@@ -16,6 +15,7 @@ from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
 from dlbridge.frameworks import resolve_target
 from dlbridge.gradients import systems, trees
 from dlbridge.gradients.errors import GradientError
+from dlbridge.gradients.imports import is_imported
 from dlbridge.gradients.programs import Call, Trail, pick
 from dlbridge.gradients.signatures import Options, Signature
 from dlbridge.gradients.systems import array_framework
@@ -157,10 +157,13 @@ def wrap(
     dispatcher = Dispatcher(Options(function, callee, outputs, vjp, verify))
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            from dlbridge.gradients.systems.torch_compile import call_while_compiling
+        if is_imported("torch"):
+            import torch
 
-            return call_while_compiling(dispatcher, args, kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                from dlbridge.gradients.systems.torch_compile import call_while_compiling
+
+                return call_while_compiling(dispatcher, args, kwargs)
         return dispatcher(args, kwargs)
 
     wrapped.__code__ = wrapped.__code__.replace()  # torch.compile limits its graphs for each code

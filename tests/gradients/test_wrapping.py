@@ -15,6 +15,7 @@ from torch.autograd.functional import jacobian
 
 import dlbridge as dl
 from tests.gradients.kits import assert_close, values
+from tests.support import run_python
 
 X = values(4, 3)
 Pair = collections.namedtuple("Pair", "first second")
@@ -150,6 +151,21 @@ def test_one_compiled_function_tells_wrapped_functions_apart():
     for scale in (2, 3):
         wrapped = dl.wrap(lambda s, scale=scale: Pair(State(s.position * scale), None), "jax")
         assert run(wrapped, torch.ones(1)).first.position == scale
+
+
+def test_torch_is_imported_after_wrapping_and_dynamo_never_reads_sys_modules():
+    """Dynamo walks each dict that it reads, and fails if a thread or a finalizer changes it."""
+    run_python("""
+        import sys
+        double = dl.wrap(lambda x, dtype: x * 2, "numpy")
+        assert double(np.ones(1), 1j) == 2 and not {"torch", "jax"} & set(sys.modules)
+        import torch
+        report = torch._dynamo.explain(lambda x: double(x, torch.float32))(torch.ones(1))
+        assert (report.graph_count, report.graph_break_count) == (1, 0)
+        read = [guard.name for guard in report.out_guards]
+        assert any("trees" in name for name in read)
+        assert not [name for name in read if "sys.modules" in name]
+    """)
 
 
 def test_torch_compile_does_not_freeze_a_jax_argument():
