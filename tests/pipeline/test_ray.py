@@ -1,5 +1,9 @@
 """A real Ray on this machine, kept to the loopback address."""
 
+import sys
+
+import pytest
+
 from tests.support import run_python
 
 QUIET = {
@@ -12,6 +16,7 @@ QUIET = {
 }
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the pinned Ray needs Python 3.11")
 def test_the_object_store_and_a_dataset():
     run_python(
         """
