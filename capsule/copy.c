@@ -67,6 +67,11 @@ static void collapse_axes(Plan *plan, const CopyJob *job) {
     }
 }
 
+static bool is_one_run(const Plan *plan) {
+    return plan->count == 1 && plan->axes[0].to == plan->to_item &&
+           plan->axes[0].from == plan->from_item;
+}
+
 /* A short run that is whole on both sides, such as a pixel, moves as one item. */
 static void fold_short_runs(Plan *plan) {
     Axis first = plan->axes[0];
@@ -299,6 +304,10 @@ CopyStatus copy_run(const CopyJob *job) {
     plan.plain = !conversion_changes_values(&plan.conversion) && !is_packed(&job->to) &&
                  !is_packed(&job->from);
     collapse_axes(&plan, job);
+    if (plan.plain && job->threads == 1 && is_one_run(&plan)) {
+        memcpy(job->to.data, job->from.data, (size_t)(plan.axes[0].extent * plan.to_item));
+        return COPY_DONE;
+    }
     if (plan.plain)
         fold_short_runs(&plan);
     plan.gathers = false;

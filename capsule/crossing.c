@@ -1,12 +1,13 @@
 #include "crossing.h"
 
+#include "cache.h"
 #include "hostcopy.h"
 #include "ndarray.h"
 #include "source.h"
 #include "tensor.h"
 
-static PyObject *targets; /* a name or a module -> Target */
-static PyObject *dtypes;  /* a spelling -> its key */
+static Cache targets; /* a name or a module -> Target */
+static Cache dtypes;  /* a spelling -> its key */
 static PyObject *our_name;
 
 /* The arguments of `to`, in the order in which the Python hooks take them. */
@@ -16,7 +17,7 @@ enum { X, TARGET, COPY, DEVICE, DTYPE, CONTIGUOUS, WRITABLE, STREAM, ALREADY_REA
 static Target *target_for(PyObject *given) {
     if (!PyUnicode_CheckExact(given) && !PyModule_Check(given))
         return NULL;
-    PyObject *target = cached(targets, given, hooks.target);
+    PyObject *target = cache_get(&targets, given, hooks.target);
     if (target && !Py_IS_TYPE(target, &TargetType))
         Py_SETREF(target, PyErr_Format(PyExc_TypeError, "expected a Target"));
     return (Target *)target;
@@ -29,7 +30,7 @@ static int dtype_for(PyObject *given, DLDataType *dtype) {
         return 0;
     if (Py_TYPE(given)->tp_hash == PyObject_HashNotImplemented)
         return 0;
-    PyObject *key = cached(dtypes, given, hooks.dtype_key);
+    PyObject *key = cache_get(&dtypes, given, hooks.dtype_key);
     int status = key && convert_dtype(key, dtype) ? 1 : -1;
     Py_XDECREF(key);
     return status;
@@ -212,6 +213,12 @@ static PyObject *deliver(PyObject *Py_UNUSED(module), PyObject *args) {
     return target_deliver(target, manager, device, writable);
 }
 
+static PyObject *forget_frameworks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    cache_clear(&targets);
+    source_forget();
+    Py_RETURN_NONE;
+}
+
 PyDoc_STRVAR(
     to_doc,
     "to(x, target, *, copy=None, device=None, dtype=None, contiguous=False, writable=None, "
@@ -245,12 +252,12 @@ static PyMethodDef functions[] = {
     {"read_protocol", read_protocol, METH_VARARGS, NULL},
     {"check", check, METH_VARARGS, NULL},
     {"deliver", deliver, METH_VARARGS, NULL},
+    {"forget_frameworks", forget_frameworks, METH_NOARGS, NULL},
     {0},
 };
 
 int crossing_init(PyObject *module) {
-    targets = PyDict_New();
-    if (PyModule_AddObjectRef(module, "targets", targets) < 0 || !(dtypes = PyDict_New()) ||
+    if (cache_init(&targets) < 0 || cache_init(&dtypes) < 0 ||
         !(our_name = PyUnicode_InternFromString("dlbridge")))
         return -1;
     return PyModule_AddFunctions(module, functions);

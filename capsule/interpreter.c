@@ -6,7 +6,6 @@
 #include <pthread.h>
 #endif
 
-#define CACHE_LIMIT 512
 #define SHUTDOWN_WAIT_MS 2000
 
 struct Hooks hooks;
@@ -101,23 +100,6 @@ void blame_producer(PyObject *producer) {
     PyObject *error = take_exception();
     PyException_SetCause(error, cause);
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, NULL);
-}
-
-PyObject *cached(PyObject *dict, PyObject *key, PyObject *make) {
-#if PY_VERSION_HEX >= 0x030D0000
-    PyObject *value;
-    PyDict_GetItemRef(dict, key, &value);
-#else
-    PyObject *value = Py_XNewRef(PyDict_GetItemWithError(dict, key));
-#endif
-    if (value || PyErr_Occurred())
-        return value;
-    value = PyObject_CallOneArg(make, key);
-    if (PyDict_GET_SIZE(dict) >= CACHE_LIMIT && value)
-        PyDict_Clear(dict);
-    if (value && PyDict_SetItem(dict, key, value) < 0)
-        Py_CLEAR(value);
-    return value;
 }
 
 static int find_keyword(PyObject *name, PyObject *const *keywords, int count) {

@@ -92,9 +92,6 @@ void drop_keeping_error(PyObject *stolen);
  * its cause. Interrupts, memory errors and our own errors stay. */
 void blame_producer(PyObject *producer);
 
-/* `dict[key]`, else `make(key)`, which is then stored. The dict is emptied when it grows large. */
-PyObject *cached(PyObject *dict, PyObject *key, PyObject *make);
-
 /* Spreads a vectorcall's arguments over `values` (borrowed), in the order of `keywords`. Only the
  * first `positional` may be given by position. Values not given are left as they are. */
 int parse_arguments(const char *function, PyObject *const *args, Py_ssize_t nargs,

@@ -51,8 +51,9 @@ Manager *manager_try_new(const DLTensor *description, uint32_t traits, char faul
     if (!layout_check_shape(description, &size, fault))
         return NULL;
     Manager *manager = allocate(description, traits, size);
-    if (!manager)
-        return NULL;
+    /* The strides that we give to a sound shape are sound. */
+    if (!manager || (traits & TRAIT_ABSENT && !description->strides && !description->byte_offset))
+        return manager;
     DLTensor *tensor = DESCRIPTION(manager);
     bool gpu = device_is_cuda(tensor->device) || tensor->device.device_type == kDLROCM;
     if (gpu && !(traits & TRAIT_BYTE_STRIDES))
@@ -140,24 +141,28 @@ static void release_owner(Manager *root) {
     }
 }
 
+typedef struct {
+    Manager *waiting;
+    bool busy;
+} Queue;
+
 /* An owner may itself hold one of our exports, whose owner holds another, a million deep. Only the
- * outermost call on a thread releases owners; the calls that it causes add to its list. */
+ * outermost call on a thread releases owners; the calls that it causes add to its queue. */
 void manager_finish(Manager *root) {
-    static _Thread_local struct {
-        Manager *waiting;
-        bool busy;
-    } thread;
-    root->next = thread.waiting;
-    thread.waiting = root;
-    if (thread.busy)
+    static _Thread_local Queue own;
+    Queue *volatile found = &own; /* or each use would look the thread's storage up again */
+    Queue *queue = found;
+    root->next = queue->waiting;
+    queue->waiting = root;
+    if (queue->busy)
         return;
-    thread.busy = true;
-    while ((root = thread.waiting)) {
-        thread.waiting = root->next;
+    queue->busy = true;
+    while ((root = queue->waiting)) {
+        queue->waiting = root->next;
         release_owner(root);
         PyMem_RawFree(root);
     }
-    thread.busy = false;
+    queue->busy = false;
 }
 
 static bool drop_count(Manager *manager) {

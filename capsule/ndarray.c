@@ -110,8 +110,6 @@ Manager *import_ndarray(PyObject *object) {
 }
 
 static PyObject *new_array(const Manager *manager) {
-    /* Given a null pointer, NumPy would allocate. */
-    static _Alignas(STORAGE_ALIGNMENT) char nothing[1];
     const DLTensor *tensor = DESCRIPTION(manager);
     size_t known = 0;
     while (known < dtype_count && !dtype_equal(dtypes[known].dtype, tensor->dtype))
@@ -127,8 +125,9 @@ static PyObject *new_array(const Manager *manager) {
         shape[axis] = (npy_intp)tensor->shape[axis];
         strides[axis] = (npy_intp)(tensor->strides[axis] * unit);
     }
+    void *data = tensor->data ? tensor->data : storage_nothing; /* or NumPy would allocate */
     return PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtypes[known].descr),
-                                tensor->ndim, shape, strides, tensor->data ? tensor->data : nothing,
+                                tensor->ndim, shape, strides, data,
                                 manager->traits & TRAITS_READ_ONLY ? 0 : NPY_ARRAY_WRITEABLE, NULL);
 }
 

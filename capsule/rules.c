@@ -39,6 +39,9 @@ bool rules_keep_device(const Constraints *target, DLDevice device) {
 
 static void check_device(DLDevice from, const Constraints *target, const Request *request,
                          Verdict *verdict) {
+    verdict->device = from;
+    if (!request->has_device && reaches(target, from.device_type))
+        return;
     verdict->device = request->has_device ? request->device : choose_device(from, target);
     if (!same_memory(from, verdict->device)) {
         verdict->reasons |= REASON_DEVICE;
@@ -79,7 +82,8 @@ static void check_layout(const Manager *manager, const Constraints *target, cons
                          Verdict *verdict) {
     const DLTensor *tensor = DESCRIPTION(manager);
     bool ragged = manager->traits & TRAIT_BYTE_STRIDES;
-    bool negative = layout_has_negative_stride(tensor);
+    bool negative = (target->layout >= LAYOUT_NON_NEGATIVE || request->contiguous) &&
+                    layout_has_negative_stride(tensor);
     if (negative && target->layout >= LAYOUT_NON_NEGATIVE)
         verdict->reasons |= REASON_NEGATIVE_STRIDE;
     if ((ragged && target->layout != LAYOUT_BYTE_STRIDES) ||
@@ -142,7 +146,6 @@ int rules_check(const Manager *manager, const Constraints *target, const Request
 }
 
 void rules_conform(Manager *manager, const Constraints *target, DLDevice device, int writable) {
-    static _Alignas(STORAGE_ALIGNMENT) char nothing[1];
     DLTensor *tensor = DESCRIPTION(manager);
     tensor->device = choose_device(device, target); /* pinned memory is also the CPU's */
     if (writable == 0 && !(manager->traits & TRAIT_PROTECTED))
@@ -164,7 +167,7 @@ void rules_conform(Manager *manager, const Constraints *target, DLDevice device,
         tensor->strides[axis] = magnitude(tensor->strides[axis]);
     if (manager->size == 0 && device_is_host(device) &&
         (!tensor->data || !is_aligned(tensor, target)))
-        tensor->data = nothing;
+        tensor->data = storage_nothing;
 }
 
 int rules_init(PyObject *module) {

@@ -1,6 +1,7 @@
 #include "source.h"
 
 #include "buffer.h"
+#include "cache.h"
 #include "capsules.h"
 #include "exchange.h"
 #include "ndarray.h"
@@ -8,13 +9,17 @@
 #include "tensor.h"
 
 static PyTypeObject SourceType;
-static PyObject *sources; /* type -> Source */
+static Cache sources; /* type -> Source */
 
 Source *source_for(PyObject *object) {
-    PyObject *source = cached(sources, (PyObject *)Py_TYPE(object), hooks.source);
+    PyObject *source = cache_get(&sources, (PyObject *)Py_TYPE(object), hooks.source);
     if (source && !Py_IS_TYPE(source, &SourceType))
         Py_SETREF(source, PyErr_Format(PyExc_TypeError, "expected a Source"));
     return (Source *)source;
+}
+
+void source_forget(void) {
+    cache_clear(&sources);
 }
 
 /* A producer with no `__dlpack_device__` is taken to be on the CPU until its capsule says more. */
@@ -198,9 +203,7 @@ static PyMethodDef functions[] = {
 };
 
 int source_init(PyObject *module) {
-    sources = PyDict_New();
-    if (PyModule_AddObjectRef(module, "sources", sources) < 0 ||
-        PyModule_AddFunctions(module, functions) < 0)
+    if (cache_init(&sources) < 0 || PyModule_AddFunctions(module, functions) < 0)
         return -1;
     return PyModule_AddType(module, &SourceType);
 }

@@ -29,6 +29,9 @@ typedef struct {
 
 Source *source_for(PyObject *object);
 
+/* Has Python decide again, for every type. */
+void source_forget(void);
+
 /* Reads an object, in order on the consumer's stream. Null with no exception leaves it to Python.
  */
 Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer);

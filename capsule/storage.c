@@ -12,6 +12,8 @@
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 #define SPARE_BYTES ((size_t)128 << 20)
 
+_Alignas(STORAGE_ALIGNMENT) char storage_nothing[1];
+
 /* Stands at the start of each allocation, before the aligned data. */
 typedef struct {
     Spare spare;

@@ -7,6 +7,9 @@
 /* What JAX and TensorFlow need in order to share, and one cache line. */
 #define STORAGE_ALIGNMENT 64
 
+/* An aligned address for arrays with no elements. */
+extern char storage_nothing[];
+
 /* Gives a manager made with TRAIT_ABSENT uninitialised, aligned memory, which it then owns. Needs
  * no GIL, and so sets no exception. */
 bool storage_attach(Manager *manager);

@@ -1,12 +1,13 @@
 #include "tensor.h"
 
+#include "cache.h"
 #include "capsules.h"
 #include "operators.h"
 #include "streams.h"
 
 #define MANAGER(object) (((Tensor *)(object))->manager)
 
-static PyObject *dtypes, *devices; /* key -> DType, key -> Device */
+static Cache dtypes, devices; /* key -> DType, key -> Device */
 
 PyObject *tensor_new_of_type(PyTypeObject *type, Manager *stolen) {
     Tensor *self = stolen ? (Tensor *)type->tp_alloc(type, 0) : NULL;
@@ -152,9 +153,9 @@ static PyObject *repr(PyObject *self) {
     return PyObject_CallOneArg(hooks.repr, self);
 }
 
-static PyObject *interned(PyObject *cache, long long key, PyObject *make) {
+static PyObject *interned(Cache *cache, long long key, PyObject *make) {
     PyObject *number = PyLong_FromLongLong(key);
-    PyObject *value = number ? cached(cache, number, make) : NULL;
+    PyObject *value = number ? cache_look_up(cache, number, make) : NULL;
     Py_XDECREF(number);
     return value;
 }
@@ -193,13 +194,13 @@ GETTER(nbytes) {
 }
 
 GETTER(dtype) {
-    return interned(dtypes, dtype_key(DESCRIPTION(MANAGER(self))->dtype), hooks.dtype);
+    return interned(&dtypes, dtype_key(DESCRIPTION(MANAGER(self))->dtype), hooks.dtype);
 }
 
 GETTER(device) {
     DLDevice device = DESCRIPTION(MANAGER(self))->device;
     long long key = device.device_id * (1LL << 32) + (uint32_t)device.device_type;
-    return interned(devices, key, hooks.device);
+    return interned(&devices, key, hooks.device);
 }
 
 GETTER(readonly) {
@@ -297,7 +298,7 @@ PyTypeObject TensorType = {
 };
 
 int tensor_init(PyObject *module) {
-    if (!(dtypes = PyDict_New()) || !(devices = PyDict_New()))
+    if (cache_init(&dtypes) < 0 || cache_init(&devices) < 0)
         return -1;
     operators_fill_slots(&TensorType);
     if (PyModule_AddType(module, &TensorType) < 0)

@@ -198,9 +198,7 @@ class Source:
         declines: bool = False,
     ) -> Self: ...
 
-sources: dict[type, Source]
-targets: dict[object, Target]
-
+def forget_frameworks() -> None: ...
 def install(
     *,
     ArgumentError: type[Exception] = ...,

@@ -70,6 +70,8 @@ def from_pointer(
 
 @dataclass(frozen=True)
 class MemoryStats:
+    """What `memory_stats` gives."""
+
     live_tensors: int
     """Tensor objects."""
     live_exports: int

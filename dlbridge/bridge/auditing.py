@@ -14,6 +14,8 @@ from dlbridge.bridge.decisions import Decision
 
 @dataclass(frozen=True)
 class Copy:
+    """One copy that an audit saw."""
+
     reasons: tuple[str, ...]
     nbytes: int
     file: str
@@ -31,6 +33,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class Log:
+    """What `audit` gives: the copies so far."""
+
     strict: bool
     copies: list[Copy] = field(default_factory=list)
 

@@ -17,6 +17,8 @@ _DUTY = (
 
 @dataclass(frozen=True)
 class Plan:
+    """What `explain` gives. As a string, it has a line for each array."""
+
     shares: bool
     """Whether every array keeps its memory."""
     reasons: tuple[str, ...]

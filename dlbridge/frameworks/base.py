@@ -56,6 +56,8 @@ Reading = Tensor | Chunks | dict[Any, Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Framework:
+    """What one framework accepts, and how its arrays are read and made."""
+
     name: str
     title: str
     """The name in messages."""

@@ -261,13 +261,11 @@ def register_framework(
         read=None if to_dlpack is None else read,
         immutable=read_only == "always",
     )
-    core = framework.core  # built first, so that a description it refuses leaves no trace
+    _ = framework.core  # built first, so that a description it refuses leaves no trace
     _frameworks[framework.name] = framework
     _registered.append(framework)
     _names.update(dict.fromkeys(spellings, framework.name))
-    _capsule.sources.clear()
-    _capsule.targets.clear()
-    _capsule.targets[name] = core
+    _capsule.forget_frameworks()
 
 
 _capsule.install(source=_source, target=lambda target: resolve_target(target)[0].core)
