@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import dlbridge as dl
 from tests.support import ROOT
 from tests.support.cuda import on_stand_in
+from tests.support.gpu_library import Library
 
 
 @on_stand_in(held_at_exit=True)  # cuda-core keeps its context to the end
@@ -47,6 +49,24 @@ def test_cupy_imports_our_memory(gpu):
             assert isinstance(array, cupy.ndarray) and array.device.id == 1
             described = array.data.ptr, array.shape, array.strides, array.dtype.name
             assert described == (address, (3, 2), (-2 * item, 6 * item), name)
+
+
+@on_stand_in
+def test_release_from_another_thread_waits_for_cupys_per_thread_stream(gpu):
+    import cupy
+
+    producer = Library(gpu, "producer")
+    x = producer.full(7)
+    t = dl.to(x, "dlbridge", stream=cupy.cuda.Stream.ptds)
+    gpu.fill(t.data_ptr, 1, t.nbytes, stream=2)
+    holder = [t]
+    del t
+    thread = threading.Thread(target=holder.clear)
+    thread.start()
+    thread.join()
+    assert x.deleted == 0
+    gpu.synchronize()
+    assert x.deleted == 1
 
 
 CHECKS = r"""

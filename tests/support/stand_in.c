@@ -76,6 +76,14 @@ static int fault(int code, const char *what) {
     return code;
 }
 
+/* On a real device a call that waits may wait for a callback, and that for the GIL. */
+static void may_block(void) {
+    int (*is_running)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+    int (*holds_gil)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    if (is_running && is_running() && holds_gil())
+        fault(0, "a call that may block, with the GIL held");
+}
+
 static void unlock(int *unused) {
     (void)unused;
     pthread_mutex_unlock(&lock);
@@ -263,6 +271,7 @@ int cuCtxGetDevice(int *device) {
 
 int cuCtxSynchronize(void) {
     IN_CONTEXT;
+    may_block();
     return stand_in.host_waits++, run_device(context->device), OK;
 }
 
@@ -315,6 +324,7 @@ int cuMemFreeAsync(char *address, Stream *handle) {
  * found out. */
 int cuMemFree_v2(char *address) {
     IN_CONTEXT;
+    may_block();
     Memory *m = memory_at(address);
     if (!m || !m->live || m->address != address)
         return fault(INVALID_VALUE, "a free of what is not allocated");
@@ -338,7 +348,7 @@ int cuMemcpyAsync(char *to, char *from, size_t size, Stream *handle) {
     char *staged = memory_at(from) ? NULL : memcpy(malloc(size), from, size);
     Op *op = queue(stream, (Op){COPY, to, staged ? staged : from, staged, size});
     if (!memory_at(to))
-        stand_in.host_waits++, run_through(op);
+        may_block(), stand_in.host_waits++, run_through(op);
     return stand_in.copies++, OK;
 }
 
@@ -471,6 +481,7 @@ int cuEventQuery(Event *event) {
 
 int cuEventSynchronize(Event *event) {
     STARTED;
+    may_block();
     EVENT(event);
     return stand_in.host_waits++, run_through(event->mark), OK;
 }
