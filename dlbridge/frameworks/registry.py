@@ -51,6 +51,14 @@ _names = {name: name for name in BUILT_IN} | {
     "pa": "pyarrow",
     "dl": "dlbridge",
 }
+_BUFFERS = [
+    ("builtins", "memoryview"),
+    ("builtins", "bytearray"),
+    ("array", "array"),
+    ("mmap", "mmap"),
+]
+"""Types that are buffers and nothing else. Another type with a buffer may be a container too."""
+
 _frameworks: dict[str, Framework] = {}
 _registered: list[Framework] = []
 _modules: dict[ModuleType, Framework] = {}
@@ -160,7 +168,8 @@ def _device_of(example: Any) -> Device | None:
 
 def _usual_route(kind: type) -> dict[str, Any]:
     if not hasattr(kind, "__dlpack__"):
-        return {"route": _capsule.ROUTE_PYTHON}
+        is_buffer = (kind.__module__, kind.__name__) in _BUFFERS
+        return {"route": _capsule.ROUTE_BUFFER if is_buffer else _capsule.ROUTE_PYTHON}
     # A subclass that overrides __dlpack__ has not changed the table that it inherits.
     exporter = next((base for base in kind.__mro__ if "__dlpack__" in vars(base)), kind)
     table = vars(kind).get("__dlpack_c_exchange_api__") or vars(exporter).get(

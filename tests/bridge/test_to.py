@@ -1,5 +1,6 @@
 """The keywords of `to`, and what it refuses."""
 
+import array
 import mmap
 import sys
 import warnings
@@ -237,6 +238,17 @@ def test_wrong_arguments(call):
         eval(call)
 
 
+def our_frames(x, target):
+    modules = set()
+    sys.setprofile(lambda frame, event, _: modules.add(frame.f_globals["__name__"]))
+    try:
+        dl.to(x, target)
+    finally:
+        sys.setprofile(None)
+    assert __name__ in modules
+    return [name for name in modules if name.startswith("dlbridge")]
+
+
 @pytest.mark.parametrize("source", ["numpy", "torch", "jax", "tensorflow", "dlbridge"])
 @pytest.mark.parametrize("target", ["numpy", "torch", "jax", "tensorflow", "dlbridge"])
 def test_sharing_runs_no_python_of_ours(source, target):
@@ -244,11 +256,10 @@ def test_sharing_runs_no_python_of_ours(source, target):
         return torch.ones(4, 4) if source == "torch" else dl.to(torch.ones(4, 4), source)
 
     dl.to(fresh(), target)
-    x, modules = fresh(), set()
-    sys.setprofile(lambda frame, event, _: modules.add(frame.f_globals["__name__"]))
-    try:
-        dl.to(x, target)
-    finally:
-        sys.setprofile(None)
-    assert __name__ in modules
-    assert not [name for name in modules if name.startswith("dlbridge")]
+    assert not our_frames(fresh(), target)
+
+
+def test_sharing_a_buffer_runs_no_python_of_ours():
+    for x in (bytearray(8), memoryview(b"12345678"), array.array("f", [1]), mmap.mmap(-1, 8)):
+        assert dl.shares_memory(dl.to(x, "numpy"), x)
+        assert not our_frames(x, "numpy")

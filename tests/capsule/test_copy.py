@@ -1,6 +1,7 @@
 """The copy engine against NumPy and ml_dtypes, with each set of kernels."""
 
 import itertools
+import sys
 import warnings
 
 import ml_dtypes
@@ -88,6 +89,7 @@ def test_transposes(name):
             assert np.array_equal(copied(view), view)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 def test_no_load_reaches_past_the_source(kernels):
     """The source lies between two pages that fault."""
     printed = run_python(f"""

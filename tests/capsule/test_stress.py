@@ -137,7 +137,7 @@ def fail_each_allocation(call, owner):
 
 
 def test_each_allocation_may_fail():
-    """On the core's paths. In Python code, CPython itself leaks when some allocations fail."""
+    """On the core's paths. In Python code, CPython itself leaks or crashes when some fail."""
     pytest.importorskip("_testcapi")
     printed = run_python("""
         from tests.capsule.test_stress import fail_each_allocation
