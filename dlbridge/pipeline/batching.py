@@ -5,8 +5,11 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from dlbridge.bridge.containers import _children as children_of
 from dlbridge.bridge.containers import _rebuild as rebuild
@@ -14,7 +17,7 @@ from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.bridge.reading import PLAIN_VALUES
 from dlbridge.dtypes import parse_dtype
 from dlbridge.errors import ArgumentError, ArgumentTypeError, NotAnArrayError, type_name
-from dlbridge.pipeline.columns import Column, TensorColumn, read_here
+from dlbridge.pipeline.columns import PassedColumn, TensorColumn, read_here
 from dlbridge.pipeline.delivery import Courier, Parcel, deliver
 from dlbridge.pipeline.errors import check_columns, count
 from dlbridge.pipeline.iterating import prefetched, with_progress
@@ -24,13 +27,15 @@ _Values = dict[Any, Any]
 """By the name of its column. A nested one is named "outer.inner", and a bare array None."""
 _Build = Callable[[_Values], Any]
 _Prepared = Generator[tuple[_Build, _Values]]
+_SINGLE_VALUES = (*PLAIN_VALUES, numbers.Number, np.generic)
 
 
 def _is_values(x: Any) -> bool:
     """Whether a list is one column of Python values, and no container of arrays."""
-    while isinstance(x, list | tuple) and x:
-        x = x[0]
-    return isinstance(x, (*PLAIN_VALUES, numbers.Number)) or (isinstance(x, list) and not x)
+    kinds = set(map(type, x))
+    if not all(issubclass(kind, (*_SINGLE_VALUES, list, tuple)) for kind in kinds):
+        return False
+    return not x or not isinstance(x[0], list | tuple) or _is_values(x[0])
 
 
 def _fields(x: Any) -> dict[Any, Any] | None:
@@ -38,11 +43,13 @@ def _fields(x: Any) -> dict[Any, Any] | None:
     if hasattr(x, "column_names") or type(x).__name__ == "DataFrame":
         columns = read_here(x) if children_of(x) is None else None
         return columns if isinstance(columns, dict) else None
-    if type(x).__module__.startswith("pyarrow") and str(getattr(x, "type", "")).startswith(
-        "struct<"
-    ):
-        return dict(zip([field.name for field in x.type], x.flatten(), strict=True))
-    return None
+    is_arrow = type(x).__module__.startswith("pyarrow")
+    if not (is_arrow and str(getattr(x, "type", "")).startswith("struct<")):
+        return None
+    names = [field.name for field in x.type]
+    if len(set(names)) != len(names):
+        raise ArgumentError(f"cannot make a dict of the fields {names}: rename the repeated.")
+    return dict(zip(names, x.flatten(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,9 @@ class _Options:
         check_columns("passthrough=", self.passthrough, leaves)
         for keyword, option in (("fill_null=", self.fill_null), ("dtype=", self.dtype)):
             check_columns(keyword, option if isinstance(option, Mapping) else (), leaves)
+        for name, x in leaves.items() if self.courier.refilled else ():
+            if name in self.passthrough or type(x) is list:  # no crossing will copy these
+                leaves[name] = deepcopy(x)
         return build, leaves
 
     def column(self, name: Any) -> TensorColumn:
@@ -96,6 +106,13 @@ class _Options:
         )
         request = self.request._replace(dtype=None if dtype is None else parse_dtype(dtype))
         return TensorColumn(name, request, fill, self.courier)
+
+
+def _no_array(block: Any) -> NotAnArrayError:
+    return NotAnArrayError(
+        f"batches() found no array in a batch, which was a {type_name(block)}. Pass an iterable "
+        "of arrays, or of containers of them."
+    )
 
 
 def _as_they_come(source: Source, options: _Options) -> _Prepared:
@@ -109,10 +126,7 @@ def _as_they_come(source: Source, options: _Options) -> _Prepared:
             if name not in options.passthrough and (not source.ready_made or _is_array(x))
         ]
         if not arrays and not options.passthrough:
-            raise NotAnArrayError(
-                f"batches() found no array in a batch, which was a {type_name(block)}. Pass an "
-                "iterable of arrays, or of containers of them."
-            )
+            raise _no_array(block)
         yield build, leaves | {name: options.column(name).whole(leaves[name]) for name in arrays}
 
 
@@ -124,7 +138,7 @@ def _is_array(x: Any) -> bool:
 
 
 def _of_one_size(source: Source, options: _Options, size: int, drop_last: bool) -> _Prepared:
-    columns: dict[Any, Column] = {}
+    columns: dict[Any, PassedColumn | TensorColumn] = {}
     rows = 0
 
     def take(rows: int) -> _Values:
@@ -133,10 +147,12 @@ def _of_one_size(source: Source, options: _Options, size: int, drop_last: bool) 
     for block in source.blocks:
         build, leaves = options.split(block)
         columns = columns or {
-            name: Column(name) if name in options.passthrough else options.column(name)
+            name: PassedColumn(name) if name in options.passthrough else options.column(name)
             for name in leaves
         }
-        if not leaves or leaves.keys() != columns.keys():
+        if not leaves:
+            raise _no_array(block)
+        if leaves.keys() != columns.keys():
             raise ArgumentError(
                 f"a part of the source has the columns {list(leaves)}, where it began with "
                 f"{list(columns)}. Choose some that all have, with columns=."
@@ -150,8 +166,8 @@ def _of_one_size(source: Source, options: _Options, size: int, drop_last: bool) 
         while rows >= size:
             rows -= size
             yield build, take(size)
-        if source.ready_made and options.request.copy:
-            for column in columns.values():
+        for column in columns.values() if options.courier.refilled else ():
+            if isinstance(column, TensorColumn):
                 column.keep()
     if rows and not drop_last:
         yield build, take(rows)
@@ -201,6 +217,8 @@ def batches(
     torch.Size([3, 2]) tensor([0, 1, 2])
     torch.Size([2, 2]) tensor([3, 4])
     """
+    if isinstance(to, int):
+        raise ArgumentTypeError(f"the second argument is the target. Write batch_size={to}.")
     size = None if batch_size is None else count("batch_size", batch_size, 1)
     depth = count("prefetch", prefetch, 0)
     if drop_last and size is None:
@@ -209,10 +227,9 @@ def batches(
     if chosen == []:
         raise ArgumentError("columns= is empty. Name some, or leave it out to get all.")
     request = make_request(to, copy, device, None, False, writable, None)
-    options = _Options(
-        request, Courier(request), chosen, _names("passthrough", passthrough), fill_null, dtype
-    )
-    opened = open_source(source, chosen, size)
+    passed, opened = _names("passthrough", passthrough), open_source(source, chosen, size)
+    courier = Courier(request, refilled=opened.ready_made and copy is True)
+    options = _Options(request, courier, chosen, passed, fill_null, dtype)
     prepared = (
         _of_one_size(opened, options, size, drop_last) if size else _as_they_come(opened, options)
     )

@@ -14,16 +14,16 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.bridge import auditing
 from dlbridge.bridge.containers import _children as children_of
 from dlbridge.bridge.containers import _rebuild as rebuild
 from dlbridge.bridge.containers import map_leaves
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.decisions import make_request
 from dlbridge.devices import CPU, is_host, parse_device
-from dlbridge.errors import ArgumentError, RangeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, type_name
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.columns import read_here
+from dlbridge.pipeline.delivery import log_copy
 from dlbridge.pipeline.memory import Segment, open_memory, reserve
 from dlbridge.pipeline.pool import pools
 from dlbridge.tensors import summary
@@ -92,6 +92,11 @@ class _Collate:
     """Whether the target has no 64-bit types, which Python's numbers would otherwise become."""
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        if isinstance(samples, Mapping):
+            raise ArgumentTypeError(
+                f"collate takes a list of samples, not a {type_name(samples)}. Give the DataLoader "
+                "a batch_size, or convert ready batches with dl.to."
+            )
         if not len(samples):
             raise ArgumentError("cannot collate a batch of no samples.")
         batch = self._stack(samples, "")
@@ -101,8 +106,7 @@ class _Collate:
         def convert(x: Any, path: str) -> Any:
             if not isinstance(x, Tensor):
                 return x
-            subject = f"{path} {summary(x.dtype, x.shape)}".lstrip()
-            auditing.record(("requested",), x.nbytes, subject, self.target)
+            log_copy(x, path, self.target)
             return _capsule.to(x, self.target, device=self.device)
 
         return map_leaves(convert, batch)
@@ -117,7 +121,8 @@ class _Collate:
             return rebuild(first, stacks)
         if all(type(x) in _NUMBERS for x in samples):
             return self._numbers(samples, path)
-        if type(first) not in _NUMBERS and read_here(first) is None:
+        one_of_each_type = {type(x): x for x in samples}.values()
+        if all(type(x) not in _NUMBERS and read_here(x) is None for x in one_of_each_type):
             return list(samples)
         return self._arrays(samples, path)
 
@@ -144,7 +149,7 @@ class _Collate:
         return result
 
     def _arrays(self, samples: Sequence[Any], path: str) -> Any:
-        tensors = [self._on_host(x, samples[0], path) for x in samples]
+        tensors = [self._on_host(x, path) for x in samples]
         shape, dtype = tensors[0].shape, tensors[0].dtype
         for tensor in tensors:
             if tensor.shape != shape or tensor.dtype is not dtype:
@@ -166,10 +171,13 @@ class _Collate:
         return result
 
     @staticmethod
-    def _on_host(x: Any, first: Any, path: str) -> Tensor:
+    def _on_host(x: Any, path: str) -> Tensor:
         reading = read_here(np.asarray(x) if type(x) in _NUMBERS else x)
         if reading is None or isinstance(reading, dict):
-            raise _unlike(path, f"a {type_name(first)}", f"a {type_name(x)}")
+            raise ArgumentError(
+                f"cannot stack the samples{path and ' at '}{path}: one is a {type_name(x)}, which "
+                "is no array or number. Make it one in the dataset."
+            )
         if isinstance(reading, Chunks) or not is_host(reading.device):
             return _capsule.from_dlpack(x, device="cpu")
         return reading
@@ -187,6 +195,8 @@ def collate(to: Any = "torch", *, device: object = None) -> Callable[[Sequence[A
     >>> next(iter(loader))["y"]
     Array([0, 1, 2], dtype=int32)
     """
+    if isinstance(to, list):  # a DataLoader's samples
+        raise ArgumentTypeError("collate makes the collate_fn: pass collate(to=...), not collate.")
     request = make_request(to, None, device, None, False, None, None)
     allows_64_bits = request.framework.allows_64_bits
     place = request.device  # a name is left as it is: "cuda" means the current device

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,13 +18,20 @@ from dlbridge.bridge.copying import host_copy
 from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.reading import read
 from dlbridge.devices import is_host
-from dlbridge.errors import ArgumentError, BridgeError, DeviceError, UnsupportedError, type_name
+from dlbridge.errors import (
+    ArgumentError,
+    BridgeError,
+    DeviceError,
+    RangeError,
+    UnsupportedError,
+    type_name,
+)
 from dlbridge.frameworks import Chunks, Consumer, Reading, framework_named
 from dlbridge.pipeline.delivery import Courier, Parcel, naming
 from dlbridge.pipeline.errors import needed
 from dlbridge.tensors import stride_bits, summary
 
-_ODD_DATA = re.compile(r"Arrow|ragged|two types|\(dtype ")
+_ODD_DATA = re.compile(r"Arrow|ragged|two types|all null|\(dtype ")
 _OURS = Consumer(framework_named("dlbridge").core)
 
 
@@ -31,10 +39,13 @@ def read_here(x: Any) -> Reading | None:
     return read(x, _OURS)
 
 
-def arrow_chunks(x: Any) -> list[Any] | None:
+def _is_pandas(x: Any) -> bool:
+    return type(x).__module__.startswith("pandas")
+
+
+def _arrow_chunks(x: Any) -> list[Any] | None:
     """The PyArrow arrays that a column consists of, if it is Arrow data."""
-    from_pandas = type(x).__module__.startswith("pandas")
-    if not (from_pandas or hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")):
+    if not (_is_pandas(x) or hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")):
         return None
     import pyarrow as pa
 
@@ -45,7 +56,7 @@ def arrow_chunks(x: Any) -> list[Any] | None:
     return [x] if isinstance(x, pa.Array) else list(x.chunks)
 
 
-def rows_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+def _rows_of(tensor: Tensor, start: int, stop: int) -> Tensor:
     shape, strides = tensor.shape, tensor.strides
     if stop - start == shape[0]:
         return tensor
@@ -66,42 +77,32 @@ def _length(piece: Any) -> int:
     return piece.shape[0] if isinstance(piece, Tensor) else len(piece)
 
 
+def _from_values(values: Any) -> Any:
+    array = np.asarray(values)
+    # NumPy makes floats of integers that lie on both sides of 2**63.
+    if array.dtype == np.float64 and array.size and array.max() >= 2**63:
+        objects = np.asarray(values, object).flat
+        if all(isinstance(value, int | np.integer) for value in objects):
+            raise RangeError(
+                "its integers do not fit int64. Make an array of them, such as uint64."
+            )
+    return array
+
+
 class Column:
-    """A column that is passed through: Arrow data and NumPy arrays as such, the rest as lists."""
+    """The queue. A subclass has `add` for a block's column, and `take` for a batch's."""
 
     def __init__(self, name: Any) -> None:
         self.name, self.rows = name, 0
         self._pieces: deque[Any] = deque()
         self._start = 0  # in the first piece
-        self._kept = 0  # how many of the first pieces are our own copies
-
-    def add(self, x: Any) -> None:
-        if not hasattr(x, "__len__") or isinstance(x, str | bytes):
-            raise self._no_rows(x)
-        self._queue(arrow_chunks(x) or [x if isinstance(x, np.ndarray) else list(x)])
-
-    def take(self, rows: int) -> Any:
-        first, *others = pieces = list(self._cut(rows))
-        if isinstance(first, list):
-            return list(itertools.chain.from_iterable(pieces))
-        if isinstance(first, np.ndarray):
-            return np.concatenate(pieces)
-        import pyarrow as pa
-
-        return pa.concat_arrays(pieces) if others else first
-
-    def keep(self) -> None:
-        """Stops depending on memory that the source may fill again."""
-        if self._start:
-            self._queue(list(self._cut(self.rows)))
-        for place in range(self._kept, len(self._pieces)):
-            self._pieces[place] = self._own(self._pieces[place])
-        self._kept = len(self._pieces)
-
-    def _own(self, piece: Any) -> Any:
-        return piece.copy() if isinstance(piece, np.ndarray) else piece
 
     def _no_rows(self, x: Any) -> ArgumentError:
+        if self.name is None:
+            return ArgumentError(
+                f"a part of the source is a single {type_name(x)}, so it has no rows to batch. An "
+                "iterable must give batches; for single samples, use dl.pipeline.collate."
+            )
         return ArgumentError(
             f"column {self.name!r} holds a single {type_name(x)}, so it has no rows to batch. "
             "Leave it out with columns=, or leave out batch_size."
@@ -112,7 +113,7 @@ class Column:
         self.rows += sum(map(_length, pieces))
 
     def _cut(self, rows: int) -> Iterator[Any]:
-        self.rows, self._kept = self.rows - rows, 0
+        self.rows -= rows
         while rows:
             piece, start = self._pieces[0], self._start
             length = _length(piece)
@@ -120,7 +121,50 @@ class Column:
             rows, self._start = rows - (stop - start), stop % length
             if stop == length:
                 self._pieces.popleft()
-            yield rows_of(piece, start, stop) if isinstance(piece, Tensor) else piece[start:stop]
+            if isinstance(piece, Tensor):
+                yield _rows_of(piece, start, stop)
+            else:
+                yield getattr(piece, "iloc", piece)[start:stop]
+
+
+def _kind(piece: Any) -> str:
+    """Pieces of one kind can be joined with no change of type."""
+    if isinstance(piece, np.ndarray):
+        dtype = piece.dtype.type.__name__ if piece.dtype.kind in "SU" else piece.dtype
+        return f"NumPy's {summary(dtype, piece.shape[1:])}"
+    if _is_pandas(piece):
+        return f"pandas' {piece.dtype}"
+    return "a list" if isinstance(piece, list) else f"Arrow's {piece.type}"
+
+
+class PassedColumn(Column):
+    """A column that is passed through: NumPy, pandas and Arrow data as such, the rest as lists."""
+
+    def add(self, x: Any) -> None:
+        single = isinstance(x, str | bytes | Mapping) or getattr(x, "ndim", None) == 0
+        if single or not hasattr(x, "__len__"):
+            raise self._no_rows(x)
+        as_it_is = isinstance(x, np.ndarray) or (_is_pandas(x) and type(x).__name__ == "Series")
+        self._queue([x] if as_it_is else _arrow_chunks(x) or [list(x)])
+
+    def take(self, rows: int) -> Any:
+        first, *others = pieces = list(self._cut(rows))
+        if others and len(kinds := dict.fromkeys(map(_kind, pieces))) > 1:
+            raise UnsupportedError(
+                f"column {self.name!r}: cannot join {' and '.join(kinds)} in one batch. Give it "
+                "one type in all parts of the source."
+            )
+        if isinstance(first, list):
+            return list(itertools.chain.from_iterable(pieces))
+        if isinstance(first, np.ndarray):
+            masked = any(hasattr(piece, "mask") for piece in pieces)
+            namespace: Any = np.ma if masked else np
+            return namespace.concatenate(pieces)
+        if not others:
+            return first
+        if _is_pandas(first):
+            return needed("pandas", "joining its columns").concat(pieces)
+        return needed("pyarrow", "joining Arrow data").concat_arrays(pieces)
 
 
 class TensorColumn(Column):
@@ -130,6 +174,7 @@ class TensorColumn(Column):
     def __init__(self, name: Any, request: Request, fill: Any, courier: Courier) -> None:
         super().__init__(name)
         self.request, self.fill, self.courier = request, fill, courier
+        self._kept = 0  # how many of the first pieces are our own copies
         self._row: tuple[Any, tuple[int, ...]] | None = None
         self._made: list[Tensor] = []
 
@@ -157,24 +202,24 @@ class TensorColumn(Column):
         pa = needed("pyarrow", "a pandas column of objects")
         try:
             array = pa.array(series.to_numpy())
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OverflowError) as error:
             raise UnsupportedError(f"cannot make Arrow data of its objects: {error}.") from None
         pieces = self._pieces_of(array)
         self._made += [piece for piece in pieces if isinstance(piece, Tensor)]
         return pieces
 
     def _pieces_of(self, x: Any) -> list[Any]:
-        if type(x).__module__.startswith("pandas") and str(x.dtype) == "object":
+        if _is_pandas(x) and str(x.dtype) == "object":
             return self._of_objects(x)
         try:
-            reading = read_here(np.asarray(x) if isinstance(x, list | tuple | range) else x)
+            reading = read_here(_from_values(x) if isinstance(x, list | tuple | range) else x)
         except UnsupportedError as error:
-            chunks = arrow_chunks(x)
+            chunks = _arrow_chunks(x)
             if self.fill is None or chunks is None or "with nulls" not in str(error):
                 raise
             from dlbridge.pipeline.nulls import fix_lengths
 
-            return [fix_lengths(chunk) for chunk in chunks]
+            return [fix_lengths(chunk) for chunk in chunks if len(chunk)]
         except ValueError as error:
             if isinstance(error, BridgeError):
                 raise
@@ -182,7 +227,7 @@ class TensorColumn(Column):
         if not isinstance(reading, Tensor | Chunks):
             raise self._no_rows(x)
         parts = list(reading.parts) if isinstance(reading, Chunks) else [reading]
-        return (parts[0]._traits & _capsule.TRAIT_PACKED and arrow_chunks(x)) or parts
+        return (parts[0]._traits & _capsule.TRAIT_PACKED and _arrow_chunks(x)) or parts
 
     def add(self, x: Any) -> None:
         with self._explaining():
@@ -197,11 +242,22 @@ class TensorColumn(Column):
             return self._parcel(self._pieces_of(x))
 
     def take(self, rows: int) -> Parcel:
+        self._kept = 0
         with self._explaining():
             return self._parcel(list(self._cut(rows)))
 
+    def keep(self) -> None:
+        """Stops depending on memory that the source may fill again."""
+        if self._start:
+            self._queue(list(self._cut(self.rows)))
+        for place in range(self._kept, len(self._pieces)):
+            self._pieces[place] = self._own(self._pieces[place])
+        self._kept = len(self._pieces)
+
     def _own(self, piece: Any) -> Any:
-        if isinstance(piece, Tensor) and is_host(piece.device):
+        if not isinstance(piece, Tensor):
+            return copy.deepcopy(piece)
+        if is_host(piece.device):
             piece = host_copy(piece, piece.dtype)
             self._made.append(piece)
         return piece
@@ -227,8 +283,9 @@ class TensorColumn(Column):
             self._row = self._row or row
             if row != self._row:
                 what = "ragged" if row[0] is self._row[0] else "of two types"
+                whose = "the source's" if self.name is None else "its"
                 raise UnsupportedError(
-                    f"its rows are {what}: {summary(*self._row)}, and later {summary(*row)}."
+                    f"{whose} rows are {what}: {summary(*self._row)}, and later {summary(*row)}."
                 )
         made, self._made = self._made, []
         if len(parts) > 1 and not all(is_host(part.device) for part in parts):
@@ -237,5 +294,4 @@ class TensorColumn(Column):
                 "leave out batch_size."
             )
         reading = parts[0] if len(parts) == 1 else Chunks(parts)
-        copy = self.courier.copy_ahead(reading, self.request)
-        return Parcel(reading, self.request, self.name, copy, made)
+        return self.courier.pack(reading, self.request, self.name, made)

@@ -40,16 +40,33 @@ def naming(error: BridgeError, name: Any) -> BridgeError:
 
 
 class Courier:
-    """Makes the copies that crossings will need. Create it on the consumer's thread."""
+    """Makes the copies that crossings will need. Create it on the consumer's thread.
 
-    def __init__(self, request: Request) -> None:
+    If the source is `refilled`, its memory is read here and never by the consumer.
+    """
+
+    def __init__(self, request: Request, refilled: bool) -> None:
+        self.refilled = refilled
         self._stream: Stream | None = None
         wanted = (request.framework.devices or (CPU,))[0], 0
         place = parse_device(wanted if request.device is None else request.device)
         if place._pair[0] == CUDA and ROCM not in (request.framework.devices or ()):
             self._stream = Stream("cuda" if request.device is None else request.device)
 
-    def copy_ahead(self, reading: Tensor | Chunks, request: Request) -> Tensor | None:
+    def pack(
+        self, reading: Tensor | Chunks, request: Request, name: Any, earlier: Sequence[Tensor]
+    ) -> Parcel:
+        first = reading.parts[0] if isinstance(reading, Chunks) else reading
+        fleeting = self.refilled and is_host(first.device)
+        # Whether 64 bits are narrowed is a setting of the consumer's thread.
+        wide = request.dtype is None and first.dtype.bits >= 64
+        unsettled = fleeting and wide and request.framework.allows_64_bits is not None
+        copy = None if unsettled else self._copy_ahead(reading, request)
+        if fleeting and copy is None:
+            reading = copy = host_copy(reading, first.dtype)
+        return Parcel(reading, request, name, copy, earlier)
+
+    def _copy_ahead(self, reading: Tensor | Chunks, request: Request) -> Tensor | None:
         try:
             with self._stream or nullcontext():
                 return self._copy(reading, decide(reading, request))
@@ -74,12 +91,17 @@ class Courier:
         return to_device(None, pinned, decide(pinned, ours))
 
 
+def log_copy(made: Tensor, path: str, target: str) -> None:
+    """Tells an audit of a copy that was no part of a crossing."""
+    subject = f"{path} {summary(made.dtype, made.shape)}".lstrip()
+    auditing.record(("requested",), made.nbytes, subject, target)
+
+
 def deliver(parcel: Parcel) -> Any:
     reading, request, name, copy, earlier = parcel
     path = "" if name is None else f"[{name!r}]"
     for made in earlier:
-        subject = f"{path} {summary(made.dtype, made.shape)}".lstrip()
-        auditing.record(("requested",), made.nbytes, subject, request.framework.name)
+        log_copy(made, path, request.framework.name)
 
     def hand_over(x: Any, reading: Tensor | Chunks, decision: Decision) -> Any:
         assert copy is not None
@@ -92,6 +114,8 @@ def deliver(parcel: Parcel) -> Any:
         decision = decide(reading, request)
         if copy is not None and (copy.dtype, copy.device) == (decision.dtype, decision.device):
             return carry_out(None, reading, decision, path, hand_over)
+        if copy is not None and copy is parcel.reading:  # made only to outlast the source's memory
+            log_copy(copy, path, request.framework.name)
         return carry_out(None, reading, decision, path)
     except BridgeError as error:
         raise naming(error, name) from error.__cause__

@@ -35,15 +35,23 @@ def _format(path: Path) -> str:
         start = file.read(4)
     if start not in _FORMATS:
         raise SourceError(
-            f"{path} is neither a Parquet nor an Arrow file. In a folder, files whose names start "
-            "with '.' or '_' are left out."
+            f"{path} is neither a Parquet nor an Arrow file. For CSV or JSON, pass a "
+            "pyarrow.dataset. In a folder, files whose names start with '.' or '_' are left out."
         )
     return _FORMATS[start]
 
 
+def _root(name: str) -> Path:
+    root = Path(name).expanduser()
+    if name and root.exists():
+        return root
+    advice = " For a URL or a list of files, pass a pyarrow.dataset." * (
+        "://" in name or "*" in name
+    )
+    raise MissingFileError(f"there is no file or folder {name!r}.{advice}")
+
+
 def _list(root: Path) -> list[Path]:
-    if not root.exists():
-        raise MissingFileError(f"there is no file or folder {root}.")
     if not root.is_dir():
         return [root]
 
@@ -79,7 +87,8 @@ def _partitions(root: Path, paths: list[Path]) -> list[dict[str, Any]]:
 class Files:
     """A file, or those under a folder in the order of their names."""
 
-    def __init__(self, root: Path, columns: Sequence[str] | None) -> None:
+    def __init__(self, name: str, columns: Sequence[str] | None) -> None:
+        root = _root(name)
         self.paths, self.columns = _list(root), columns
         self.constants = _partitions(root, self.paths)
         self.formats = [_format(path) for path in self.paths]

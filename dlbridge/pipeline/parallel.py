@@ -211,13 +211,13 @@ def _in_workers(
     crew: list[_Worker] = []
     turns: deque[_Worker] = deque()
     failures: list[Exception] = []
-    dumps, numbered = shipment.dumps, enumerate(items)
+    numbered = enumerate(items)
 
     def give_one() -> None:
         """An error of `items` waits for its turn, after the batches before it."""
         try:
             position, item = next(numbered)
-            data = dumps(item)
+            data = shipment.dump_item(position, item)
         except Exception as error:  # StopIteration too
             failures.append(error)
             return

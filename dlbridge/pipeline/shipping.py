@@ -52,6 +52,15 @@ class Shipment(NamedTuple):
     def dumps(self, x: Any) -> bytes:
         return _dumps(x, self.by_value)
 
+    def dump_item(self, position: int, item: Any) -> bytes:
+        try:
+            return self.dumps(item)
+        except Exception as error:
+            raise ArgumentTypeError(
+                f"cannot send item {position} to a worker: {error}. Pass something that can be "
+                "pickled, such as a path or an index, and open it inside the function."
+            ) from error
+
 
 def _script() -> dict[str, Any]:
     main = sys.modules["__main__"]

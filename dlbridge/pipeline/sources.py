@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlbridge.errors import ArgumentTypeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
 from dlbridge.frameworks import framework_of
 from dlbridge.pipeline.errors import check_columns, needed
 
@@ -70,32 +70,81 @@ def _scan(dataset: Any, columns: Sequence[str] | None) -> Iterator[Any]:
     yield from dataset.to_batches(columns=columns, batch_readahead=1, fragment_readahead=1)
 
 
-def open_source(source: Any, columns: Sequence[Any] | None, batch_size: int | None) -> Source:
-    kind = type(source)
-    if isinstance(source, str | os.PathLike):
-        needed("pyarrow", "reading files")
-        from dlbridge.pipeline.files import Files
+def _is_whole(kind: type) -> bool:
+    return framework_of(kind) is not None or any(hasattr(kind, name) for name in _WHOLE)
 
-        files = Files(Path(source).expanduser(), columns)
-        return Source(files.tables(batch_size), files.rows)
-    if kind.__module__.startswith("ray.data") and hasattr(source, "iter_batches"):
-        return Source(_ray(source, columns))
-    if kind.__module__.startswith("pyarrow") and hasattr(source, "get_fragments"):
-        return Source(_scan(source, columns))
-    if isinstance(source, Mapping) or framework_of(kind) or any(hasattr(kind, a) for a in _WHOLE):
+
+def _is_on_disk(x: Any) -> bool:
+    """As in HDF5 or Zarr. Iterating over such an array would give rows, not batches."""
+    kind = type(x)
+    in_memory = _is_whole(kind) or hasattr(kind, "__arrow_c_stream__")
+    return hasattr(kind, "__array__") and not in_memory and bool(getattr(x, "shape", None))
+
+
+def _slice(x: Any, start: int, rows: int) -> Any:
+    part = getattr(x, "iloc", x)[start : start + rows]
+    return np.asanyarray(part) if _is_on_disk(x) else part
+
+
+def _mapping(source: Mapping[Any, Any], columns: Sequence[Any] | None, step: int) -> Source:
+    """One block, unless some of its columns have to be read a slice at a time."""
+    chosen = {key: source[key] for key in source if columns is None or key in columns}
+    if not any(map(_is_on_disk, chosen.values())):
         return Source([source], lambda: _length(source))
-    if hasattr(source, "__arrow_c_stream__"):
-        # DuckDB would run its query to answer len().
-        return Source(_stream(source), lambda: _length(source) if hasattr(kind, "height") else None)
-    if hasattr(kind, "__array__") and getattr(source, "shape", None):
-        # An array on disk, as in HDF5 or Zarr. Iterating over it would give rows, not batches.
-        rows, step = source.shape[0], batch_size or _ROWS
-        return Source(
-            (np.asarray(source[n : n + step]) for n in range(0, rows, step)), lambda: rows
+    check_columns("columns=", columns or (), source)
+    lengths = {key: None if isinstance(x, Mapping) else _length(x) for key, x in chosen.items()}
+    rows, *others = set(lengths.values())
+    if others or rows is None:
+        raise ArgumentError(
+            f"the columns differ in length: {lengths}. Choose arrays of one length with columns=."
         )
+    starts = range(0, rows, step)
+    blocks = ({key: _slice(x, start, step) for key, x in chosen.items()} for start in starts)
+    return Source(blocks, lambda: rows)
+
+
+def _check_iterable(source: Any) -> None:
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise ArgumentTypeError(
             f"cannot take batches from a {type_name(source)}. Pass Arrow data, a path, an array, a "
             "dict of arrays, or an iterable of batches."
         )
+    if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
+        raise ArgumentTypeError(
+            "cannot take batches from several paths. Pass their folder, or "
+            "pyarrow.dataset.dataset(paths)."
+        )
+    if isinstance(source, tuple):
+        raise ArgumentTypeError(
+            "a tuple could hold columns or batches. Pass columns as a dict, such as "
+            "{'x': x, 'y': y}, and batches as a list."
+        )
+
+
+def open_source(source: Any, columns: Sequence[Any] | None, batch_size: int | None) -> Source:
+    kind, step = type(source), batch_size or _ROWS
+    if isinstance(source, str | os.PathLike):
+        needed("pyarrow", "reading files")
+        from dlbridge.pipeline.files import Files
+
+        files = Files(os.fspath(source), columns)
+        return Source(files.tables(batch_size), files.rows)
+    if kind.__module__.startswith("ray.data") and hasattr(source, "iter_batches"):
+        return Source(_ray(source, columns))
+    if kind.__module__.startswith("pyarrow") and hasattr(source, "get_fragments"):
+        return Source(_scan(source, columns))
+    if _is_whole(kind):
+        return Source([source], lambda: _length(source))
+    if isinstance(source, Mapping):
+        return _mapping(source, columns, step)
+    if hasattr(source, "__arrow_c_stream__"):
+        # DuckDB would run its query to answer len().
+        return Source(_stream(source), lambda: _length(source) if hasattr(kind, "height") else None)
+    if _is_on_disk(source):
+        rows = source.shape[0]
+        return Source((_slice(source, start, step) for start in range(0, rows, step)), lambda: rows)
+    has_fields = isinstance(source, tuple) and hasattr(source, "_fields")
+    if has_fields or (dataclasses.is_dataclass(kind) and not isinstance(source, Iterable)):
+        return Source([source])
+    _check_iterable(source)
     return Source(source, ready_made=True)

@@ -170,6 +170,31 @@ def test_an_array_on_disk_is_cut_into_batches_not_rows(tmp_path):
     assert [batch.tolist() for batch in found] == [X[:32].tolist(), X[32:].tolist()]
 
 
+def test_a_dict_of_arrays_on_disk(tmp_path):
+    with h5py.File(tmp_path / "data", "w") as file:
+        file["x"], file["y"], file["mean"] = X, Y, X[0]
+        found = list(batches(file, batch_size=32, columns=["x", "y"]))
+        mixed = list(batches({"x": file["x"], "y": torch.from_numpy(Y)}))
+        with pytest.raises(ValueError, match="'mean': 4, 'x': 40"):
+            batches(file)
+    assert [len(batch["y"]) for batch in found] == [32, 8]
+    for stream in (found, mixed):
+        assert np.array_equal(joined(stream, "x"), X) and np.array_equal(joined(stream, "y"), Y)
+
+
+def test_the_fields_of_a_named_tuple_are_columns():
+    source = collections.namedtuple("Pair", "x y")(Y, -Y)
+    first, _ = batches(source, batch_size=32)
+    assert first.x.tolist() == (-first.y).tolist() == list(range(32))
+
+
+def test_a_list_is_a_column_only_if_it_holds_no_array():
+    (batch,) = batches({"flags": list(Y[:2] > 0)}, batch_size=2)
+    assert batch["flags"].tolist() == [False, True]
+    (batch,) = batches([{"x": X, "more": ["name", Y]}], "torch")
+    assert isinstance(batch["more"][1], torch.Tensor)
+
+
 def test_folder_names_are_columns(tmp_path):
     pq.write_to_dataset(table().append_column("part", pa.array(Y // 30)), tmp_path, ["part"])
     assert joined(batches(tmp_path, batch_size=16), "part").tolist() == (Y // 30).tolist()
@@ -212,6 +237,8 @@ def nullable_tensors():
         (pa.array([[0, 0], None, [1, None]]), [[7, 7], [1, 7]]),
         (pa.array([[0, 0], [None, 2], [1, None]]), [[7, 2], [1, 7]]),
         (nullable_tensors(), [[[7, 7]], [[1, 7]]]),
+        (pa.array([[[0], [0]], None, [[1], None]]), [[[7], [7]], [[1], [7]]]),
+        (pa.chunked_array([[[0], None, [1]], []], pa.list_(pa.int8())), [[7], [1]]),
     ],
 )
 @pytest.mark.parametrize("size", [1, 2, None])
@@ -224,10 +251,33 @@ def test_nulls_are_filled_and_nothing_is_retyped(column, expected, size):
     assert {copy.reasons for copy in log.copies} == {("requested",)}
 
 
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [("uint64", 2**64 - 1), ("float32", 2**40), ("bool", 1), ("float16", -np.inf)],
+)
+def test_any_value_of_the_type_can_fill(kind, value):
+    (batch,) = batches(pa.nulls(1, kind), fill_null=value)
+    assert batch.tolist() == [value] and batch.dtype == kind
+
+
+def test_passed_columns_are_joined_unchanged():
+    def across(*parts):
+        (batch,) = batches([{"c": part} for part in parts], batch_size=3, passthrough="c")
+        return batch["c"]
+
+    assert across(np.array([1]), np.ma.array([2, 3], mask=[1, 0])).tolist() == [1, None, 3]
+    assert across(np.array(["a"]), np.array(["bc", "def"])).tolist() == ["a", "bc", "def"]
+    objects = across(pd.Series([1, "x"], index=[0.5, 7.0]), pd.Series([None], dtype=object))
+    assert objects.tolist() == [1, "x", None]
+    for other in (np.array([0.5]), pa.array([1]), [1]):
+        with pytest.raises(TypeError, match="column 'c': cannot join NumPy's int64"):
+            across(np.array([1, 2]), other)
+
+
 def test_pandas_keeps_nan_and_its_nullable_integers():
     frame = pd.DataFrame({"f": [np.nan, 1], "i": pd.array([None, 2], "Int16"), "s": ["a", "b"]})
     (batch,) = batches(frame, batch_size=2, fill_null=-1, passthrough="s")
-    assert np.isnan(batch["f"][0]) and batch["s"].to_pylist() == ["a", "b"]
+    assert np.isnan(batch["f"][0]) and batch["s"].tolist() == ["a", "b"]
     assert (batch["i"].tolist(), batch["i"].dtype) == ([-1, 2], np.int16)
 
 
@@ -272,6 +322,47 @@ def test_copy_true_is_safe_with_a_source_that_refills_its_array(target, size):
 
     found = list(batches(refilling(), target, batch_size=size, copy=True, prefetch=4))
     assert np.array_equal(joined(found, "y"), Y)
+
+
+def after_all_refills(make, values, **keywords):
+    """The batches of a source that has been through all `values` before any is delivered."""
+    finished = threading.Event()
+
+    def refilling():
+        yield make(np.zeros(2, "int64"))
+        buffer = np.zeros(2, "int64")
+        for value in values:
+            buffer[:] = value
+            yield make(buffer)
+        finished.set()
+
+    stream = batches(refilling(), copy=True, prefetch=9, **keywords)
+    first = next(stream)
+    assert finished.wait(60)
+    return [first, *stream]
+
+
+def test_copy_true_is_safe_when_the_consumer_decides_otherwise_than_the_thread():
+    with jax_x64(), dl.audit() as log:
+        found = after_all_refills(np.asarray, [1, 2], to="jax")
+    assert [(x.dtype, x.tolist()) for x in found] == [("int64", [n, n]) for n in range(3)]
+    assert len(log.copies) == 3
+    with dl.audit() as log:
+        assert [x[0] for x in after_all_refills(np.asarray, [1, 2], to="jax")] == [0, 1, 2]
+    assert len(log.copies) == 6
+    with pytest.raises(OverflowError, match="999"):
+        after_all_refills(np.asarray, [999, 2], dtype="int8")
+
+
+@pytest.mark.parametrize("size", [None, 3])
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy, pa.array])
+def test_copy_true_covers_passed_and_filled_columns(wrap, size):
+    def make(buffer):
+        return {"id": wrap(buffer), "v": pa.array(buffer, mask=np.array([True, False]))}
+
+    found = after_all_refills(make, [1, 2, 3], batch_size=size, passthrough="id", fill_null=9)
+    assert [int(x) for batch in found for x in batch["id"]] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert joined(found, "v").tolist() == [9, 0, 9, 1, 9, 2, 9, 3]
 
 
 def test_prefetch_runs_ahead_by_its_depth_and_ends_with_the_loop():
@@ -334,7 +425,22 @@ def test_progress(capsys, tmp_path):
     [
         (3, {}, TypeError, "cannot take batches from a int"),
         ([1, 2], {}, TypeError, "found no array"),
-        ("no/such", {}, FileNotFoundError, "no file or folder no/such"),
+        ("no/such", {}, FileNotFoundError, "no file or folder 'no/such'"),
+        ("", {}, FileNotFoundError, "no file or folder ''"),
+        ("*.parquet", {}, FileNotFoundError, "pass a pyarrow.dataset"),
+        ([__file__], {}, TypeError, "several paths"),
+        ((Y, Y), {}, TypeError, "columns or batches"),
+        ([1, 2], {"batch_size": 2}, ValueError, "a part of the source is a single int"),
+        ({}, {"batch_size": 2}, TypeError, "found no array"),
+        (X, {"to": 32}, TypeError, "batch_size=32"),
+        ({"a": [1, 2**63 + 1]}, {}, OverflowError, "'a'.*do not fit int64"),
+        (pd.DataFrame({"a": [2**70]}), {}, TypeError, "column 'a'.*too large"),
+        (pa.StructArray.from_arrays([Y, Y], ["a", "a"]), {}, ValueError, "rename the repeated"),
+        ({"a": {"b": Y}}, {"batch_size": 1, "passthrough": "a"}, ValueError, "a single dict"),
+        (pa.array([True, None]), {"fill_null": -1}, TypeError, "no value of bool"),
+        (pa.nulls(1, "float32"), {"fill_null": 1e300}, TypeError, "no value of float32"),
+        (pa.nulls(1, "int8"), {"fill_null": "3"}, TypeError, "no value of int8"),
+        ({"a": pa.array(["x", None])}, {"fill_null": 0}, TypeError, "string.*passthrough"),
         (__file__, {}, OSError, "neither a Parquet nor an Arrow file"),
         (X, {"batch_size": 0}, ValueError, "at least 1"),
         (X, {"batch_size": 2.0}, TypeError, "an integer"),

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import pickle
 
@@ -47,6 +48,7 @@ def test_with_workers_no_descriptor_is_held_for_a_batch():
     jax.numpy.zeros(3).block_until_ready()
     samples = [(np.broadcast_to(np.float32(n), 20_000), n, str(n)) for n in range(120)]
     loader = DataLoader(samples, batch_size=2, num_workers=2, collate_fn=collate(to="jax"))
+    gc.collect()  # or a forked worker might run the destructors of another framework's garbage
     before = len(os.listdir("/proc/self/fd"))
     with dl.audit(strict=True):
         kept = list(loader)
@@ -54,6 +56,11 @@ def test_with_workers_no_descriptor_is_held_for_a_batch():
     for n, (images, labels, names) in zip(range(0, 120, 2), kept, strict=True):
         assert isinstance(images, jax.Array) and names == [str(n), str(n + 1)]
         assert np.unique(np.asarray(images)).tolist() == labels.tolist() == [n, n + 1]
+
+
+def test_collate_itself_is_no_collate_fn():
+    with pytest.raises(TypeError, match=r"pass collate\(to="):
+        next(iter(DataLoader([1], collate_fn=collate)))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +72,8 @@ def test_with_workers_no_descriptor_is_held_for_a_batch():
         ([{"x": 1}, {"y": 1}], "'x'.*'y'"),
         ([(1, 2), (1,)], "another is tuple"),
         ([np.zeros(2), None], "NoneType"),
+        ([None, np.zeros(2)], "NoneType"),
+        ({"x": np.zeros(2)}, "a list of samples"),
         ([1, 2**70], "cannot stack the numbers"),
     ],
 )

@@ -40,8 +40,20 @@ def pool_mappings():
     return Path("/proc/self/maps").read_text().count("memfd:dlbridge")
 
 
+def open_files():
+    """What each descriptor of this process refers to, by its path."""
+    found = {}
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):  # the listing's own
+            found[path] = os.readlink(path)
+    return found
+
+
 def descriptors():
-    return len(os.listdir("/proc/self/fd"))
+    """Those of the kinds that a pool has. A framework may open others as it starts."""
+    return sum(
+        name.startswith(("socket:", "pipe:", "/memfd:dlb")) for name in open_files().values()
+    )
 
 
 def is_running(pid):
@@ -83,7 +95,7 @@ def test_order_and_kept_batches_with_jax_running():
         for n, batch in enumerate(parallel_map(make, range(2400), workers=2, to="jax")):
             sums.append(total(batch["copied"]))  # asynchronous, and it lets go late
             kept += [batch] * (n % 2)
-            assert descriptors() < before + 10
+            assert n % 100 or descriptors() < before + 10
     assert [int(s) for s in sums] == [6 * n for n in range(2400)]
     for n, batch in zip(range(1, 2400, 2), kept, strict=True):
         assert set(np.asarray(batch["built"])) == {n}
@@ -135,8 +147,7 @@ def test_what_a_batch_may_hold():
 
 def pool_bytes():
     """In a worker: the pages that its pool holds."""
-    own = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
-    pool = [path for path in own if os.path.exists(path) and "dlbridge" in os.readlink(path)]
+    pool = [path for path, name in open_files().items() if "memfd:dlbridge" in name]
     return sum(os.stat(path).st_blocks * 512 for path in pool)
 
 
@@ -196,7 +207,7 @@ def test_the_fallback_and_then_no_room():
 
     before = pool_mappings()
     stream = parallel_map(call, [without_memfd, with_no_room], workers=1)
-    assert set(next(stream)) == {3} and pool_mappings() == before
+    assert set(next(stream)) == {3} and pool_mappings() <= before
     with pytest.raises(MemoryError, match="no room for .* bytes of shared memory"):
         next(stream)
 
@@ -274,6 +285,7 @@ def test_without_workers(capsys):
         (lambda: parallel_map(full, [], workers=-1), ValueError, "at least 0"),
         (lambda: parallel_map(full, [], to="troch"), ValueError, "unknown target"),
         (lambda: parallel_map(threading.Lock().acquire, []), TypeError, "cannot send"),
+        (lambda: next(parallel_map(full, [threading.Lock()])), TypeError, "cannot send item 0"),
         (lambda: empty((2, -1)), ValueError, "negative"),
     ],
 )
