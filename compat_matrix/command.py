@@ -30,7 +30,7 @@ _MOST_WORKERS = 4  # each holds every framework in memory
 
 def seconds(word: str) -> float:
     if not 0 < float(word) <= 1e6:
-        raise ValueError(word)
+        raise argparse.ArgumentTypeError(f"{word} is not above 0 and at most a million")
     return float(word)
 
 
@@ -49,7 +49,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
             help=f"only these {what}",
         )
     add("--verbose", action="store_true", help="print each cell with its message")
-    add("--workers", type=int, default=min(os.cpu_count() or 1, _MOST_WORKERS), metavar="N")
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+    add("--workers", type=int, default=workers, metavar="N", help=f"processes ({workers})")
     add("--timeout", type=seconds, default=30, metavar="SECONDS", help="for one cell (30)")
 
 
@@ -105,6 +106,8 @@ def run(options: argparse.Namespace) -> int:
     ]
     encoding = sys.stdout.encoding or "utf-8"
     print("\n\n".join(lines).encode(encoding, "replace").decode(encoding))
+    if old and not old.cells.keys() & report.cells.keys():
+        raise InputError(f"{options.compare} has none of these cells. Use the filters of that run.")
     if old:
         return int(any(change.is_regression for change in changes(old, report)))
     return int(bool(report.faults))

@@ -123,8 +123,8 @@ def run(script: Script) -> Outcome:
     names: dict[str, Any] = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        exec(script.setup, names)
         try:
+            exec(script.setup, names)
             with dl.audit() as log:
                 exec("y = derivative(x)", names)
                 exec("bridged(x)", names)

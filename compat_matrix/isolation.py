@@ -24,7 +24,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from .errors import in_words, tidy
 
 _T = TypeVar("_T")
-_START_SECONDS = 300
+START_SECONDS = 300
 _FORK = "fork"
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -73,11 +73,18 @@ def _ending(status: int, output: str) -> str:
 class Worker:
     """Runs one call at a time. `preload` names modules to import before any call is timed.
 
-    Pass `fork=True` only if importing them starts none of their runtimes.
+    Pass `fork=True` only if importing them starts none of their runtimes. `folders` go to the front
+    of the module path, but only once dlbridge is loaded: its own clone may be among them.
     """
 
-    def __init__(self, preload: Sequence[str], timeout: float, fork: bool = False) -> None:
-        self._preload, self._timeout = list(preload), timeout
+    def __init__(
+        self,
+        preload: Sequence[str],
+        timeout: float,
+        fork: bool = False,
+        folders: Sequence[str] = (),
+    ) -> None:
+        self._preload, self._timeout, self._folders = list(preload), timeout, list(folders)
         self._fork = fork and sys.platform == "linux"
         self._process: Any = None
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -96,11 +103,11 @@ class Worker:
         self._stopped = True
         self._kill()
 
-    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+    def call(self, function: Callable[..., _T], *arguments: object, timeout: float = 0) -> _T:
         while True:
             used = self._used
             try:
-                result: _T = self._attempt(function, arguments)
+                result: _T = self._attempt(function, arguments, timeout or self._timeout)
                 return result
             except Died as death:
                 # An earlier call may have done the damage: only a fresh worker's crash counts.
@@ -111,7 +118,7 @@ class Worker:
         process = self._process
         if process is not None and process.returncode is None:
             with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL) if self._fork else process.kill()
+                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
 
     def _reap(self) -> int:
         process, self._process = self._process, None
@@ -142,7 +149,7 @@ class Worker:
             env=_ENVIRONMENT | dict(os.environ),
             start_new_session=True,
         )
-        answer = self._ask((self._preload, self._fork))
+        answer = self._ask((self._preload, self._fork, self._folders))
         if isinstance(answer, _Exit):
             if not self._preload:
                 raise RuntimeError(f"no worker would start: {_ending(answer.status, self._said())}")
@@ -153,22 +160,30 @@ class Worker:
         self._output.seek(0)
         return self._output.read().decode(errors="replace")
 
-    def _attempt(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
+    def _make_ready(self) -> None:
         if self._process is None:
             self._start()
-        if self._fork and not self._used:
-            self._ask(_FORK)
+        if self._fork and not self._used and isinstance(self._ask(_FORK), _Exit):
+            self._kill()  # the process that forks has been killed, or cannot fork
+            self._reap()
+            self._fork = False
+            self._start()
+
+    def _attempt(
+        self, function: Callable[..., Any], arguments: tuple[object, ...], timeout: float
+    ) -> Any:
+        self._make_ready()
         self._output.seek(0)
         self._output.truncate()
         began = time.monotonic()
-        answer = self._ask((function, arguments, self._timeout))
+        answer = self._ask((function, arguments, timeout))
         self._used = not isinstance(answer, _Exit)
         if isinstance(answer, _Failure):
             raise RuntimeError(f"{function.__name__} failed in its worker: {answer.message}")
         if self._used:
             return answer
-        if time.monotonic() - began >= self._timeout:
-            raise Died("timed out", f"no answer in {self._timeout:g} s")
+        if time.monotonic() - began >= timeout:
+            raise Died("timed out", f"no answer in {timeout:g} s")
         raise Died("crashed", _ending(answer.status, self._said()))
 
 
@@ -205,8 +220,9 @@ def _serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(EOFError, BrokenPipeError):
-        preload, fork = pickle.load(requests)
-        faulthandler.dump_traceback_later(_START_SECONDS, exit=True)
+        preload, fork, folders = pickle.load(requests)
+        sys.path[:0] = folders
+        faulthandler.dump_traceback_later(START_SECONDS, exit=True)
         gc.disable()
         for name in preload:
             with suppress(Exception):  # the call that needs it will say what is wrong

@@ -14,7 +14,7 @@ from typing import Any
 from . import arrays, gradients
 from .cases import CASES
 from .errors import InputError, check_names, in_words
-from .isolation import Died, Worker
+from .isolation import START_SECONDS, Died, Worker
 from .libraries import DEVICES, LIBRARIES, Library, version
 from .report import FAILURES, WAYS, Cell, Key, Outcome, Report
 
@@ -85,7 +85,9 @@ class _Runner:
             return f"{name} is not installed"
         if (name, device) not in self._absences:
             try:
-                why = self.worker.call(_absence, self.libraries[name], device)
+                why = self.worker.call(
+                    _absence, self.libraries[name], device, timeout=START_SECONDS
+                )
             except Died as death:
                 why = f"{name} {death.verdict} while loading: {death}"
             self._absences[name, device] = why

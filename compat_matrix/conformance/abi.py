@@ -10,12 +10,14 @@ import numpy as np
 import dlbridge as dl
 
 CPU, CUDA, HOST_DEVICES = 1, 2, (1, 3, 11)
-READ_ONLY, IS_COPIED, KNOWN_FLAGS = 1, 2, 7
+READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
+KNOWN_FLAGS = READ_ONLY | IS_COPIED | PADDED
 LEGACY, VERSIONED, TABLE = b"dltensor", b"dltensor_versioned", b"dlpack_exchange_api"
 # A capsule keeps the pointer to its name, so these must live as long as the process.
 USED = {name: b"used_" + name for name in (LEGACY, VERSIONED)}
 CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 Deleter = c.CFUNCTYPE(None, c.c_void_p)
+SetError = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p, c.c_char_p)
 _Sizes = c.POINTER(c.c_int64)
 
 
@@ -35,7 +37,7 @@ class DLTensor(c.Structure):
 
 
 class Legacy(c.Structure):
-    _fields_ = (("tensor", DLTensor), ("context", c.c_void_p), ("deleter", c.c_void_p))
+    _fields_ = (("tensor", DLTensor), ("context", c.c_void_p), ("deleter", Deleter))
 
 
 class Versioned(c.Structure):
@@ -43,7 +45,7 @@ class Versioned(c.Structure):
         ("major", c.c_uint32),
         ("minor", c.c_uint32),
         ("context", c.c_void_p),
-        ("deleter", c.c_void_p),
+        ("deleter", Deleter),
         ("flags", c.c_uint64),
         ("tensor", DLTensor),
     )
@@ -62,25 +64,25 @@ class Table(c.Structure):
     )
 
 
-def _api(name: str, result: Any, *arguments: Any) -> Any:
+def python_api(name: str, result: Any, *arguments: Any) -> Any:
     """A prototype of our own: other libraries set the argument types on `ctypes.pythonapi`."""
     return c.PYFUNCTYPE(result, *arguments)((name, c.pythonapi))
 
 
-capsule_name = _api("PyCapsule_GetName", c.c_char_p, c.py_object)
-capsule_pointer = _api("PyCapsule_GetPointer", c.c_void_p, c.py_object, c.c_char_p)
-new_capsule = _api("PyCapsule_New", c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)
-rename_capsule = _api("PyCapsule_SetName", c.c_int, c.py_object, c.c_char_p)
-capsule_destructor = _api("PyCapsule_GetDestructor", c.c_void_p, c.py_object)
-decref = _api("Py_DecRef", None, c.py_object)
+capsule_name = python_api("PyCapsule_GetName", c.c_char_p, c.py_object)
+capsule_pointer = python_api("PyCapsule_GetPointer", c.c_void_p, c.py_object, c.c_char_p)
+new_capsule = python_api("PyCapsule_New", c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)
+rename_capsule = python_api("PyCapsule_SetName", c.c_int, c.py_object, c.c_char_p)
+capsule_destructor = python_api("PyCapsule_GetDestructor", c.c_void_p, c.py_object)
+decref = python_api("Py_DecRef", None, c.py_object)
 
 
 def is_capsule(x: object) -> bool:
     return type(x).__name__ == "PyCapsule"
 
 
-def address_of(function: Any) -> int | None:
-    return c.cast(function, c.c_void_p).value
+def address_of(function: Any) -> int:
+    return c.cast(function, c.c_void_p).value or 0
 
 
 def first_element(tensor: DLTensor) -> int:
@@ -121,7 +123,7 @@ def read(tensor: DLTensor) -> Any:
 def delete(managed: Legacy | Versioned, holding_gil: bool = True) -> None:
     if managed.deleter:
         prototype = c.PYFUNCTYPE(None, c.c_void_p) if holding_gil else Deleter
-        prototype(managed.deleter)(c.addressof(managed))
+        prototype(address_of(managed.deleter))(c.addressof(managed))
 
 
 class Export:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pkgutil
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,10 +115,12 @@ def _run(role: str, subject: str | Subject, call: Callable[..., Any]) -> Finding
     return Findings(f"{name} as a DLPack {role}", tuple(findings))
 
 
-def _check(role: str, subject: str | Subject, timeout: float) -> Findings:
+def check(
+    role: str, subject: str | Subject, timeout: float, folders: Sequence[str] = ()
+) -> Findings:
     if not isinstance(subject, str):
         return _run(role, subject, lambda function, *arguments: function(*arguments))
-    with Worker([__name__, subject.partition(":")[0]], timeout) as worker:
+    with Worker([__name__, subject.partition(":")[0]], timeout, folders=folders) as worker:
         return _run(role, subject, worker.call)
 
 
@@ -131,7 +133,7 @@ def check_producer(factory: str | Subject, *, timeout: float = 30) -> Findings:
     >>> from dlbridge.compat_matrix import check_producer
     >>> check_producer("numpy:asarray").assert_passed()
     """
-    return _check("producer", factory, timeout)
+    return check("producer", factory, timeout)
 
 
 def check_consumer(importer: str | Subject, *, timeout: float = 30) -> Findings:
@@ -141,4 +143,4 @@ def check_consumer(importer: str | Subject, *, timeout: float = 30) -> Findings:
     >>> check_consumer("numpy:from_dlpack").passed
     True
     """
-    return _check("consumer", importer, timeout)
+    return check("consumer", importer, timeout)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 
 from ..command import seconds
 from ..errors import InputError
-from .checking import check_consumer, check_producer
+from .checking import check
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,12 +18,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    asked = {check_producer: options.factory, check_consumer: options.consumer}
+    asked = {"producer": options.factory, "consumer": options.consumer}
     if options.factory is options.consumer is None:
         raise InputError("name a MODULE:FACTORY such as numpy:asarray, a --consumer, or both.")
-    sys.path.insert(0, os.getcwd())  # as `python -m` does, so that a file here can be named
+    here = [os.getcwd()]  # as for `python -m`, so that a file here can be named
     results = [
-        check(name, timeout=options.timeout) for check, name in asked.items() if name is not None
+        check(role, name, options.timeout, here) for role, name in asked.items() if name is not None
     ]
     print("\n\n".join(map(str, results)))
     return int(not all(result.passed for result in results))

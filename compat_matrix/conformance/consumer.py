@@ -30,7 +30,7 @@ from .rules import (
 )
 
 RULES = Rules()
-_LATE_SECONDS = 1.0
+_PAUSES = (0.01, 0.1, 1.0, 0)
 _EXTENSION_DEVICE = 12
 
 
@@ -60,10 +60,11 @@ def _refusal(importer: Subject, offer: Offer) -> type[Exception] | None:
 
 def _require_released(offer: Offer) -> None:
     """Some libraries let go later, on a thread of their own or at a collection."""
-    deadline = time.monotonic() + _LATE_SECONDS
-    while offer.releases < len(offer.capsules) and time.monotonic() < deadline:
+    for pause in _PAUSES:
+        if offer.releases >= len(offer.capsules):
+            break
         gc.collect()
-        time.sleep(0.01)
+        time.sleep(pause)
     counts = f"{offer.releases} times for {len(offer.capsules)} capsule(s)"
     require(offer.releases == len(offer.capsules), f"the deleter ran {counts}")
 
@@ -84,8 +85,9 @@ def _values(importer: Subject) -> None:
 
 @RULES.add("should", SPEC, "The new array is a view of the producer's, so it has its dtype.")
 def _dtype(importer: Subject) -> None:
-    results = each(DTYPES, lambda array: _read(importer(Offer(array))).dtype)
-    changed = [f"{name} became {dtype}" for name, _, dtype in results if dtype != name]
+    results = each(DTYPES, lambda array: importer(Offer(array)))
+    dtypes = {name: _read(y).dtype for name, _, y in results}
+    changed = [f"{name} became {dtype}" for name, dtype in dtypes.items() if dtype != name]
     require(not changed, ", ".join(changed))
 
 
@@ -183,7 +185,7 @@ def _deleter(importer: Subject) -> None:
 
 @RULES.add("must", HEADER, "The deleter may be NULL.")
 def _null_deleter(importer: Subject) -> None:
-    y = _optional(importer, Offer(sample(), deleter=None))
+    y = _optional(importer, Offer(sample(), deleter=abi.Deleter()))
     require_values("with no deleter", sample(), _read(y))
     del y
     gc.collect()
@@ -234,6 +236,6 @@ def _unknown_dtype(importer: Subject) -> None:
 def _unknown_device(importer: Subject) -> None:
     with suppress(BufferError):
         # No deleter: ours is Python code, and would swallow an exception that is being raised.
-        offer = Offer(sample(), device_type=_EXTENSION_DEVICE, deleter=None)
+        offer = Offer(sample(), device_type=_EXTENSION_DEVICE, deleter=abi.Deleter())
         device = importer(offer).__dlpack_device__()
         require(device[0] == _EXTENSION_DEVICE, f"memory of an unknown device is now on {device}")

@@ -282,10 +282,10 @@ def _lifetime(factory: Subject) -> None:
 @RULES.add("must", SPEC, "The destructor of a capsule that was consumed leaves the tensor alone.")
 def _used_capsule(factory: Subject) -> None:
     exported, calls = export(factory(sample())), []
-    spy, deleter = abi.Deleter(lambda _: calls.append(1)), exported.managed.deleter
-    exported.managed.deleter = abi.address_of(spy)
+    deleter = abi.address_of(exported.managed.deleter)
+    exported.managed.deleter = abi.Deleter(lambda _: calls.append(1))
     managed = exported.consume()
-    managed.deleter = deleter
+    managed.deleter = abi.Deleter(deleter)
     require(not calls, "it called the deleter, which the consumer will call again")
     abi.delete(managed)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..cases import ALIGNED, CASES, STANDARD
+from ..errors import in_words
 
 METHOD = "array API standard, array.__dlpack__"
 SPEC = "Python Specification for DLPack"
@@ -72,7 +73,7 @@ def each(names: tuple[str, ...], attempt: Callable[[Any], Any]) -> Iterator[tupl
         try:
             result = attempt(array)
         except Exception as error:
-            refusals.append(f"{type(error).__name__}: {error}")
+            refusals.append(in_words(error))
         else:
             yield name, sent, result
     if len(refusals) == len(names):

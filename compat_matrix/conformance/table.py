@@ -22,14 +22,13 @@ from .rules import (
 RULES = Rules()
 _ATTRIBUTE = "__dlpack_c_exchange_api__"
 _SOURCE = f"{HEADER}, DLPackExchangeAPI"
-_SetError = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p, c.c_char_p)
 _ALLOCATE = "managed_tensor_allocator"
 _EXPORT = "managed_tensor_from_py_object_no_sync"
 _IMPORT = "managed_tensor_to_py_object_no_sync"
 _VIEW = "dltensor_from_py_object_no_sync"
 _STREAM = "current_work_stream"
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
-    _ALLOCATE: (c.c_void_p, c.c_void_p, c.c_void_p, _SetError),
+    _ALLOCATE: (c.c_void_p, c.c_void_p, c.c_void_p, abi.SetError),
     _EXPORT: (c.py_object, c.c_void_p),
     _IMPORT: (c.c_void_p, c.c_void_p),
     _VIEW: (c.py_object, c.c_void_p),
@@ -108,7 +107,7 @@ def _table_allocator(factory: Subject) -> None:
     x, prototype, out, errors = factory(sample()), abi.describe(sample()), c.c_void_p(), []
     prototype.data = None
     prototype.device_type, prototype.device_id = export(x).device
-    set_error = _SetError(lambda _, kind, message: errors.append(message.decode()))
+    set_error = abi.SetError(lambda _, kind, message: errors.append(message.decode()))
     try:
         _call(x, _ALLOCATE, c.byref(prototype), c.byref(out), None, set_error)
     finally:

@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name in arguments[:1]:  # the others are not even imported
             module = importlib.import_module(module_name)
             module.configure(command)
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(arguments or ["--help"])
     try:
         status: int = module.run(options)
         sys.stdout.flush()

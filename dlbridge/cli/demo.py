@@ -33,6 +33,15 @@ def _installed(name: str) -> bool:
     return importlib.util.find_spec(name) is not None
 
 
+def _works(target: str) -> bool:
+    """False too for one that is broken, or that has no device."""
+    try:
+        dl.to(np.zeros(1, np.uint8), target)
+    except Exception:
+        return False
+    return True
+
+
 def _photograph() -> Path | None:
     spec = importlib.util.find_spec("sklearn")
     if spec is None or spec.origin is None or not _installed("PIL"):
@@ -52,7 +61,9 @@ def _load(path: Path) -> Any:
 
         with Image.open(path) as image:
             return np.array(image.convert("RGB") if image.mode == "P" else image)
-    except (OSError, ValueError, EOFError) as error:
+    except CommandError:
+        raise
+    except Exception as error:  # each decoder has types of its own
         cause = getattr(error, "strerror", None) or error
         raise CommandError(f"cannot read {path} as an image or a .npy file: {cause}") from error
 
@@ -79,8 +90,9 @@ def _best_time(x: Any, target: str) -> float:
 
 def _same_values(result: Any, expected: Any) -> bool:
     values = dl.to(result, "numpy")
-    same = np.array_equal(values, expected.astype(values.dtype), equal_nan=True)
-    return bool(same)
+    if expected.dtype.kind in "fc":  # which JAX may round
+        expected = expected.astype(values.dtype)
+    return bool(np.array_equal(values, expected, equal_nan=True))
 
 
 def _hop(x: Any, source: str, target: str, expected: Any) -> tuple[Any, list[str]]:
@@ -119,12 +131,7 @@ def run(options: argparse.Namespace) -> int:
     name = "a made-up picture" if path is None else path.name
     print(f"{name}: {array.dtype}{list(array.shape)}, {array.nbytes:,} bytes")
 
-    targets = [target for target in _TARGETS if _installed(target)]
-    if "cupy" in targets:
-        try:
-            dl.to(np.zeros(1), "cupy")
-        except dl.BridgeError:
-            targets.remove("cupy")
+    targets = [target for target in _TARGETS if _works(target)]
     rows = [["view", "hop", "memory", "time", "why"]]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dl.PrecisionWarning)  # the table says "dtype"
@@ -134,5 +141,5 @@ def run(options: argparse.Namespace) -> int:
     print("\n" + table(rows, right=[3]))
     print("\nThe values were checked after every hop, and sharing by the pointers.")
     if missing := [target for target in _TARGETS if target not in targets]:
-        print(f"Not available here: {', '.join(missing)}.")
+        print(f"Not available here: {', '.join(missing)}. `dlbridge doctor` says why.")
     return 0

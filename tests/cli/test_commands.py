@@ -50,12 +50,29 @@ def test_demo_on_a_bad_file_gives_one_line(content, tmp_path, capsys):
     assert line.startswith("dlbridge: cannot read")
 
 
-def test_both_work_with_numpy_alone():
-    printed = run_python("""
+def test_demo_on_an_image_that_pillow_refuses(tmp_path, monkeypatch, capsys):
+    image = pytest.importorskip("PIL.Image")
+    image.new("L", (8, 8)).save(tmp_path / "large.png")
+    monkeypatch.setattr(image, "MAX_IMAGE_PIXELS", 4)
+    assert main(["demo", str(tmp_path / "large.png")]) == 2
+    assert "exceeds limit" in capsys.readouterr().err
+
+
+def test_no_command_shows_the_commands(capsys):
+    with pytest.raises(SystemExit):
+        main([])
+    assert "doctor" in capsys.readouterr().out
+
+
+def test_both_work_with_numpy_alone_and_a_broken_framework(tmp_path):
+    (tmp_path / "jax.py").write_text("raise RuntimeError('jaxlib is too old')")
+    printed = run_python(f"""
         import sys
-        for name in "torch jax tensorflow cupy mlx pyarrow sklearn PIL".split():
+        sys.path.insert(0, {str(tmp_path)!r})
+        for name in "torch tensorflow cupy mlx pyarrow sklearn PIL".split():
             sys.modules[name] = None
         from dlbridge.cli import main
-        assert main(["demo"]) == main(["doctor"]) == 0
+        assert (main(["demo"]), main(["doctor"])) == (0, 1)
     """)
     assert "dlbridge -> numpy" in printed and "pip install torch" in printed
+    assert "jaxlib is too old" in printed

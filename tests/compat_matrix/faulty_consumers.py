@@ -70,7 +70,7 @@ def sound(x, fault=None):
     if fault == "lifetime":
         abi.delete(managed)
     elif fault == "null_deleter":
-        weakref.finalize(memory, ctypes.CFUNCTYPE(None)(managed.deleter or 0))
+        weakref.finalize(memory, ctypes.CFUNCTYPE(None)(abi.address_of(managed.deleter)))
     elif fault not in ("deleter", "rename"):
         weakref.finalize(memory, abi.delete, managed)
     array = np.asarray(memory)

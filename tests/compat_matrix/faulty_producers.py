@@ -68,8 +68,8 @@ copy_true = asking(lambda asked: {"copy": None})
 other_device = asking(lambda asked: {"dl_device": None})
 stream = asking(lambda asked: {"stream": None})
 unused_capsule = tampering(lambda export: KEPT.append(export.capsule))
-deleter = setting(deleter=abi.address_of(c.pythonapi.Py_IsInitialized))
-deleter_without_gil = setting(deleter=abi.address_of(c.pythonapi.PyThreadState_Get))
+deleter = setting(deleter=c.cast(c.pythonapi.Py_IsInitialized, abi.Deleter))
+deleter_without_gil = setting(deleter=c.cast(c.pythonapi.PyThreadState_Get, abi.Deleter))
 
 
 class fresh_capsule(Sound):

@@ -30,6 +30,11 @@ def test_compare_with_a_stored_run(capsys):
     assert "Cells in both runs: 4. Changes: 0." in capsys.readouterr().out
 
 
+def test_comparing_nothing_is_no_pass(capsys):
+    assert main([*SMALL[:-4], "--case", "int8", "--compare", str(STORED)]) == 2
+    assert "has none of these cells" in capsys.readouterr().err
+
+
 def test_a_regression_exits_1(tmp_path, capsys):
     stored, path = json.loads(STORED.read_text()), tmp_path / "old.json"
     stored["libraries"]["numpy"] = "1.0"

@@ -1,4 +1,6 @@
 import doctest
+import gc
+import sys
 
 import numpy as np
 import pytest
@@ -25,6 +27,14 @@ needs_a_sound_numpy = pytest.mark.skipif(
 def worker():
     with Worker([checking.__name__], 60) as worker:
         yield worker
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """The rules collect often, and would walk every framework that earlier tests imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def statuses(findings):
@@ -73,6 +83,10 @@ def test_numpy_passes():
     assert check_producer(np.asarray).passed and check_consumer(np.from_dlpack).passed
 
 
+def test_a_result_that_cannot_be_read_is_no_refusal():
+    assert checking.apply_rule("consumer", "dtype", np.asarray).status == "warning"
+
+
 def test_a_crash_is_one_finding(capsys):
     assert main(["check", "--consumer", FAULTY("consumer", "aborting")]) == 1
     out = capsys.readouterr().out
@@ -102,8 +116,9 @@ def test_a_missed_should_warns_and_a_broken_must_fails():
 @needs_a_sound_numpy
 def test_a_factory_in_the_working_folder(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("print('noise')\ndef make(a):\n    return a\n")
+    (tmp_path / "numpy.py").write_text("raise ImportError('a source tree that is not built')")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend("unused")  # so that the path is restored
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))  # as in the installed command
     assert main(["check", "mine:make"]) == 0
 
 

@@ -1,7 +1,6 @@
 import os
 import signal
 import sys
-import time
 
 import pytest
 from dlbridge.compat_matrix.isolation import Died, Worker
@@ -19,9 +18,9 @@ def test_a_crash_is_one_result():
 
 
 def test_a_hang_that_holds_the_gil_is_one_result():
-    with Worker([], 1, fork=True) as worker:
+    with Worker([], 60, fork=True) as worker:
         with pytest.raises(Died) as death:
-            worker.call(exec, "import ctypes; ctypes.PyDLL(None).pause()")
+            worker.call(exec, "import ctypes; ctypes.PyDLL(None).pause()", timeout=0.1)
         assert death.value.verdict == "timed out"
         assert worker.call(abs, -2) == 2
 
@@ -31,8 +30,17 @@ def test_damage_from_an_earlier_call_is_not_blamed_on_the_next():
         worker.call(exec, "import os; os.getcwd = os.abort")
         assert worker.call(eval, "__import__('os').getcwd()") == os.getcwd()
         os.kill(worker.call(os.getpid), signal.SIGKILL)
-        time.sleep(0.1)
         assert [worker.call(abs, -n) for n in range(3)] == [0, 1, 2]
+
+
+def test_the_run_goes_on_if_the_process_that_forks_is_killed():
+    with Worker([], 60, fork=True) as worker:
+        forker = worker.call(os.getppid)
+        with pytest.raises(Died):
+            worker.call(os.abort)
+        os.kill(forker, signal.SIGKILL)
+        os.waitid(os.P_PID, forker, os.WEXITED | os.WNOWAIT)
+        assert worker.call(abs, -1) == 1
 
 
 def test_a_fatal_import_spoils_only_the_calls_that_need_it(tmp_path, monkeypatch):

@@ -4,7 +4,9 @@ import ast
 from dataclasses import replace
 
 import pytest
+from dlbridge.compat_matrix import gradients
 from dlbridge.compat_matrix.libraries import LIBRARIES
+from dlbridge.compat_matrix.report import Outcome
 from dlbridge.compat_matrix.running import Selection, run_matrix
 
 import dlbridge as dl
@@ -22,7 +24,6 @@ NATIVE = {
     UNOWNED: "wrong",
     "x.nothing": "refused",
     "os.abort()": "crashed",
-    "time.sleep(600)": "timed out",
 }
 OURS = {
     "layout='any'": "",
@@ -32,19 +33,30 @@ OURS = {
 }
 
 
-def outcomes(consumers, case):
+def outcomes(consumers, case, timeout=60):
     libraries = {"numpy": NUMPY} | {entry.name: entry for entry in consumers}
     selection = Selection(["numpy"], [entry.name for entry in consumers], [case])
-    report = run_matrix(selection, libraries=libraries, timeout=2)
+    report = run_matrix(selection, libraries=libraries, timeout=timeout)
     return {key.consumer: cell for key, cell in report.cells.items()}
 
 
 def test_native_verdicts():
-    imports = "import os, time\nimport dlbridge as dl"
+    imports = "import os\nimport dlbridge as dl"
     entries = [replace(NUMPY, name=t, takes=t, imports=imports, target="np") for t in NATIVE]
     cells = outcomes(entries, "lifetime")
     assert {name: cell.native.verdict for name, cell in cells.items()} == NATIVE
     assert {cell.dlbridge.verdict for cell in cells.values()} == {"shared"}
+
+
+def test_the_limit_is_for_a_cell_and_not_for_loading_its_library():
+    imports = "import time\ntime.sleep(0.2)"
+    slow = replace(NUMPY, name="slow", imports=imports, takes="time.sleep(600)", target="np")
+    assert outcomes([slow], "float32", timeout=0.1)["slow"].native.verdict == "timed out"
+
+
+def test_a_gradient_that_cannot_be_set_up_is_one_verdict():
+    script = gradients.Script("raise ValueError('no wrap')", "True", "y", native=False)
+    assert gradients.run(script) == Outcome("refused", "ValueError: no wrap")
 
 
 def test_faults_of_dlbridge():

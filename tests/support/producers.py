@@ -3,45 +3,20 @@
 import ctypes as c
 
 import numpy as np
+from dlbridge.compat_matrix.conformance import abi
 
-
-class DLTensor(c.Structure):
-    _fields_ = (
-        ("data", c.c_void_p),
-        ("device_type", c.c_int32),
-        ("device_id", c.c_int32),
-        ("ndim", c.c_int32),
-        ("code", c.c_uint8),
-        ("bits", c.c_uint8),
-        ("lanes", c.c_uint16),
-        ("shape", c.POINTER(c.c_int64)),
-        ("strides", c.POINTER(c.c_int64)),
-        ("byte_offset", c.c_uint64),
-    )
-
-
-Deleter = c.CFUNCTYPE(None, c.c_void_p)
-
-
-class Legacy(c.Structure):
-    _fields_ = (("tensor", DLTensor), ("context", c.c_void_p), ("deleter", Deleter))
-
-
-class Versioned(c.Structure):
-    _fields_ = (
-        ("major", c.c_uint32),
-        ("minor", c.c_uint32),
-        ("context", c.c_void_p),
-        ("deleter", Deleter),
-        ("flags", c.c_uint64),
-        ("tensor", DLTensor),
-    )
-
-
-SetError = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p, c.c_char_p)
+# The structs and the calls on capsules are those of `dlbridge check`.
+DLTensor, Legacy, Versioned = abi.DLTensor, abi.Legacy, abi.Versioned
+Deleter, SetError = abi.Deleter, abi.SetError
+READ_ONLY, IS_COPIED, PADDED = abi.READ_ONLY, abi.IS_COPIED, abi.PADDED
+new_capsule, rename_capsule = abi.new_capsule, abi.rename_capsule
+capsule_name, capsule_pointer = abi.capsule_name, abi.capsule_pointer
+_dying_name = abi.python_api("PyCapsule_GetName", c.c_char_p, c.c_void_p)
 
 
 class Table(c.Structure):
+    """The C exchange table, with functions that a test can call or supply."""
+
     _fields_ = (
         ("major", c.c_uint32),
         ("minor", c.c_uint32),
@@ -53,19 +28,6 @@ class Table(c.Structure):
         ("stream", c.PYFUNCTYPE(c.c_int, c.c_int32, c.c_int32, c.c_void_p)),
     )
 
-
-READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
-
-
-def _api(name, result, *arguments):
-    return c.PYFUNCTYPE(result, *arguments)((name, c.pythonapi))
-
-
-new_capsule = _api("PyCapsule_New", c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)
-capsule_name = _api("PyCapsule_GetName", c.c_char_p, c.py_object)
-capsule_pointer = _api("PyCapsule_GetPointer", c.c_void_p, c.py_object, c.c_char_p)
-rename_capsule = _api("PyCapsule_SetName", c.c_int, c.py_object, c.c_char_p)
-_dying_name = _api("PyCapsule_GetName", c.c_char_p, c.c_void_p)
 
 _forever = []  # a struct or a callback may be used after its test has ended
 
