@@ -74,7 +74,7 @@ class Worker:
     """Runs one call at a time. `preload` names modules to import before any call is timed.
 
     Pass `fork=True` only if importing them starts none of their runtimes. `folders` go to the front
-    of the module path, but only once dlbridge is loaded: its own clone may be among them.
+    of the module path, but only once the worker's own modules are loaded, which they might hide.
     """
 
     def __init__(

@@ -57,12 +57,13 @@ class Courier:
         self, reading: Tensor | Chunks, request: Request, name: Any, earlier: Sequence[Tensor]
     ) -> Parcel:
         first = reading.parts[0] if isinstance(reading, Chunks) else reading
-        fleeting = self.refilled and is_host(first.device)
+        if not (self.refilled and is_host(first.device)):
+            return Parcel(reading, request, name, self._copy_ahead(reading, request), earlier)
         # Whether 64 bits are narrowed is a setting of the consumer's thread.
         wide = request.dtype is None and first.dtype.bits >= 64
-        unsettled = fleeting and wide and request.framework.allows_64_bits is not None
+        unsettled = wide and request.framework.allows_64_bits is not None
         copy = None if unsettled else self._copy_ahead(reading, request)
-        if fleeting and copy is None:
+        if copy is None:
             reading = copy = host_copy(reading, first.dtype)
         return Parcel(reading, request, name, copy, earlier)
 

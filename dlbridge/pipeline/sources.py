@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,10 +88,11 @@ def _slice(x: Any, start: int, rows: int) -> Any:
 
 def _mapping(source: Mapping[Any, Any], columns: Sequence[Any] | None, step: int) -> Source:
     """One block, unless some of its columns have to be read a slice at a time."""
+    check_columns("columns=", columns or (), source)
     chosen = {key: source[key] for key in source if columns is None or key in columns}
     if not any(map(_is_on_disk, chosen.values())):
-        return Source([source], lambda: _length(source))
-    check_columns("columns=", columns or (), source)
+        block = source if isinstance(source, MutableMapping) else chosen  # an .npz is read once
+        return Source([block], lambda: _length(block))
     lengths = {key: None if isinstance(x, Mapping) else _length(x) for key, x in chosen.items()}
     rows, *others = set(lengths.values())
     if others or rows is None:

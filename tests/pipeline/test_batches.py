@@ -1,5 +1,7 @@
 import collections
+import dataclasses
 import gc
+import io
 import itertools
 import threading
 import time
@@ -61,6 +63,11 @@ def in_folder(folder):
     return str(folder)
 
 
+def in_npz(folder):
+    np.savez(file := io.BytesIO(), x=X, y=Y)
+    return np.load(io.BytesIO(file.getvalue()))
+
+
 SOURCES = {
     "table": lambda _: table(),
     "record batch": lambda _: table().to_batches()[0],
@@ -78,6 +85,7 @@ SOURCES = {
     "arrow file": arrow_writer(pa.ipc.new_file),
     "compressed arrow stream": arrow_writer(pa.ipc.new_stream, compression="zstd"),
     "folder": in_folder,
+    "npz": in_npz,
 }
 
 
@@ -182,8 +190,9 @@ def test_a_dict_of_arrays_on_disk(tmp_path):
         assert np.array_equal(joined(stream, "x"), X) and np.array_equal(joined(stream, "y"), Y)
 
 
-def test_the_fields_of_a_named_tuple_are_columns():
-    source = collections.namedtuple("Pair", "x y")(Y, -Y)
+@pytest.mark.parametrize("make", [collections.namedtuple, dataclasses.make_dataclass])
+def test_named_fields_are_columns(make):
+    source = make("Pair", ["x", "y"])(Y, -Y)
     first, _ = batches(source, batch_size=32)
     assert first.x.tolist() == (-first.y).tolist() == list(range(32))
 
