@@ -7,6 +7,10 @@ import textwrap
 
 import dlbridge as dl
 from dlbridge.cli import COMMANDS
+from dlbridge.eager.dispatch import Op
+from dlbridge.tracing.function import TracedFunction
+from dlbridge.tracing.graph import Graph
+from dlbridge.virtual.custom import CustomDevice
 from tests.support import ROOT
 
 PAGE, PINS = ROOT / "docs" / "api.md", ROOT / "tests" / "public_api.txt"
@@ -17,16 +21,12 @@ INTRODUCTION = """\
 [conformance](conformance.md) are public. This page is made from the docstrings, whose examples the
 tests run.
 """
-# What dispatch asks of tapes and devices. No user calls these, so they are not kept.
-BETWEEN_FLOORS = {
-    "check_export",
-    "check_read",
-    "follows",
-    "infer",
-    "intercept",
-    "kind",
-    "rank",
-    "way_out",
+# These have no public name, but users are handed them, and so their members are kept too.
+RETURNED = {
+    "dl.register_device()": CustomDevice,
+    "dl.register_op()": Op,
+    "dl.trace()": TracedFunction,
+    "dl.trace().graph()": Graph,
 }
 
 
@@ -71,7 +71,7 @@ def call_form(name, value):
 def members(value):
     if isinstance(value, type) and not is_exception(value):
         for name in sorted({*dir(value)} - {*(dir(dl.Tensor) if value is dl.Variable else ())}):
-            if not name.startswith("_") and name not in BETWEEN_FLOORS:
+            if not name.startswith("_"):
                 member = getattr(value, name)
                 yield call_form(name, member), member
 
@@ -90,6 +90,8 @@ def pins():
         lines.append(call_form(name, value))
         if not name.startswith("dl.ops"):
             lines += [f"{name}.{member}" for member, _ in members(value)]
+    for name, value in RETURNED.items():
+        lines += [f"{name}.{member}" for member, _ in members(value)]
     return "\n".join(lines) + "\n"
 
 

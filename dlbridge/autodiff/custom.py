@@ -40,7 +40,7 @@ class _Captures(scope.Interceptor):
     def intercept(
         self, op: Op, operands: tuple[Any, ...], params: Params, device: Device, rest: scope.Chain
     ) -> Any:
-        if op.derivative is not CONSTANT:
+        if op._derivative is not CONSTANT:
             for x in operands:
                 self.check(x)
         result = proceed(op, operands, params, device, rest)

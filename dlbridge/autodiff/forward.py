@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff import recording
@@ -17,6 +17,9 @@ from dlbridge.eager.errors import CutGradientError, GradientError
 from dlbridge.eager.specs import INEXACT
 from dlbridge.errors import ArgumentError
 from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, zeros
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 def _as_tuple(value: Any, several: bool) -> tuple[Any, ...]:
@@ -33,7 +36,7 @@ def _transposed(
     with GradientTape(watch_variables=False) as tape:
         tape.watch(sources)
         try:
-            parts = op.derivative.vjp(
+            parts = op._derivative.vjp(
                 cotangents if several else cotangents[0], y, operands, params, wanted
             )
         except CutGradientError as error:
@@ -48,7 +51,73 @@ def _transposed(
     return results if several else results[0]
 
 
-class ForwardAccumulator(recording.Recorder):
+class _Accumulator(recording.Recorder):
+    title = "ForwardAccumulator"
+    rank = scope.FORWARD
+
+    def __init__(self) -> None:
+        self._tangents: dict[int, tuple[Tensor | Op, object]] = {}
+        """An op stands for a tangent that is lost, because that op has no derivative."""
+        self._drop = partial(_drop, weakref.ref(self))
+
+    def attach(self, x: Tensor, tangent: Tensor | Op) -> None:
+        name = serial_of(x)
+        self._tangents[name] = tangent, weakref.ref(x, partial(self._drop, name))
+        recording.mark(x)
+
+    def tangent(self, x: Any) -> Tensor | Op | None:
+        entry = self._tangents.get(serial_of(x))
+        return None if entry is None else entry[0]
+
+    def follows(self, x: Tensor) -> bool:
+        return self.is_open and serial_of(x) in self._tangents
+
+    def intercept(
+        self,
+        op: Op,
+        operands: tuple[Any, ...],
+        params: dict[str, Any],
+        device: Device,
+        rest: scope.Chain,
+    ) -> Any:
+        if op._kind == "write":
+            self.check_write(operands)
+        result = proceed(op, operands, params, device, rest)
+        tangents = [self.tangent(x) for x in operands]
+        if op._derivative is CONSTANT or not self.is_open or all(t is None for t in tangents):
+            return result
+        outputs = _as_tuple(result, type(result) is tuple)
+        if any(y.dtype.code in INEXACT for y in outputs):
+            with scope.Using(rest):
+                found = self._push(op, tangents, result, operands, params)
+                for y, t in zip(outputs, found, strict=True):
+                    if t is not None and y.dtype.code in INEXACT:
+                        if not isinstance(t, Op) and not op._derivative.trusted:
+                            t = recording.checked(t, y, op, "jvp")
+                        self.attach(y, t if isinstance(t, Op) else recording.as_tangent(t, y))
+        return result
+
+    def _push(
+        self, op: Op, tangents: list[Any], y: Any, operands: tuple[Any, ...], params: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        several = type(y) is tuple
+        count = len(y) if several else 1
+        lost = op if op._derivative is UNDEFINED else None
+        if lost := next((t for t in tangents if isinstance(t, Op)), lost):
+            return (lost,) * count
+        push = op._derivative.jvp if op._derivative.has_jvp else _transposed
+        found = push(op, tangents, y, operands, params)
+        if several and not (isinstance(found, tuple | list) and len(found) == count):
+            raise GradientError(f"the jvp rule of {op.name} must give a tuple of {count} tangents.")
+        return _as_tuple(found, several)
+
+
+def _drop(owner: weakref.ref[_Accumulator], name: int, _: object) -> None:
+    if (accumulator := owner()) is not None:
+        accumulator._tangents.pop(name, None)
+
+
+class ForwardAccumulator:
     """Carries tangents along with the ops of a `with` block: a Jacobian-vector product.
 
     `primals` is a tensor or a container of them, and `tangents` is nested alike. Nothing is
@@ -61,88 +130,34 @@ class ForwardAccumulator(recording.Recorder):
     Tensor([2., 0.], dtype=float64)
     """
 
-    rank = scope.FORWARD
-
     def __init__(self, primals: Any, tangents: Any) -> None:
-        self._tangents: dict[int, tuple[Tensor | Op, object]] = {}
-        """An op stands for a tangent that is lost, because that op has no derivative."""
-        self._drop = partial(_drop, weakref.ref(self))
+        self._recorder = _Accumulator()
         leaves, structure = trees.flatten(primals)
         for x, t in zip(leaves, trees.leaves_like(structure, tangents, "tangents"), strict=True):
             recording.differentiable(x, "a primal")
-            if serial_of(x) in self._tangents:
+            if self._recorder.tangent(x) is not None:
                 raise ArgumentError("a primal occurs twice. Pass xp.identity(x) for the second.")
             if t is not None:
-                self._attach(x, recording.given(t, x, "a tangent"))
+                self._recorder.attach(x, recording.given(t, x, "a tangent"))
 
-    def _attach(self, x: Tensor, tangent: Tensor | Op) -> None:
-        name = serial_of(x)
-        self._tangents[name] = tangent, weakref.ref(x, partial(self._drop, name))
-        recording.mark(x)
+    def __enter__(self) -> Self:
+        self._recorder.open()
+        return self
 
-    def _tangent(self, x: Any) -> Tensor | Op | None:
-        entry = self._tangents.get(serial_of(x))
-        return None if entry is None else entry[0]
-
-    def follows(self, x: Tensor) -> bool:
-        return self._open and serial_of(x) in self._tangents
-
-    def intercept(
-        self,
-        op: Op,
-        operands: tuple[Any, ...],
-        params: dict[str, Any],
-        device: Device,
-        rest: scope.Chain,
-    ) -> Any:
-        if op.kind == "write":
-            self._check_write(operands)
-        result = proceed(op, operands, params, device, rest)
-        tangents = [self._tangent(x) for x in operands]
-        if op.derivative is CONSTANT or not self._open or all(t is None for t in tangents):
-            return result
-        outputs = _as_tuple(result, type(result) is tuple)
-        if any(y.dtype.code in INEXACT for y in outputs):
-            with scope.Using(rest):
-                found = self._push(op, tangents, result, operands, params)
-                for y, t in zip(outputs, found, strict=True):
-                    if t is not None and y.dtype.code in INEXACT:
-                        if not isinstance(t, Op) and not op.derivative.trusted:
-                            t = recording.checked(t, y, op, "jvp")
-                        self._attach(y, t if isinstance(t, Op) else recording.as_tangent(t, y))
-        return result
-
-    def _push(
-        self, op: Op, tangents: list[Any], y: Any, operands: tuple[Any, ...], params: dict[str, Any]
-    ) -> tuple[Any, ...]:
-        several = type(y) is tuple
-        count = len(y) if several else 1
-        lost = op if op.derivative is UNDEFINED else None
-        if lost := next((t for t in tangents if isinstance(t, Op)), lost):
-            return (lost,) * count
-        push = op.derivative.jvp if op.derivative.has_jvp else _transposed
-        found = push(op, tangents, y, operands, params)
-        if several and not (isinstance(found, tuple | list) and len(found) == count):
-            raise GradientError(f"the jvp rule of {op.name} must give a tuple of {count} tangents.")
-        return _as_tuple(found, several)
+    def __exit__(self, *_: object) -> None:
+        self._recorder.close()
 
     def jvp(self, targets: Any, *, unconnected: str = "none") -> Any:
         """The tangent of each of `targets`, nested as they are.
 
         unconnected: "none" or "zero", for a target that does not depend on the primals.
         """
-        if unconnected not in ("none", "zero"):
-            raise ArgumentError(f"unconnected must be 'none' or 'zero', not {unconnected!r}.")
+        fills = recording.wants_zeros(unconnected)
         leaves, structure = trees.flatten(targets)
         tangents = []
         for y in leaves:
-            tangent = self._tangent(recording.differentiable(y, "a target"))
+            tangent = self._recorder.tangent(recording.differentiable(y, "a target"))
             if isinstance(tangent, Op):
                 raise recording.no_derivative(tangent)
-            tangents.append(zeros(y) if tangent is None and unconnected == "zero" else tangent)
+            tangents.append(zeros(y) if tangent is None and fills else tangent)
         return trees.unflatten(structure, tangents)
-
-
-def _drop(owner: weakref.ref[ForwardAccumulator], name: int, _: object) -> None:
-    if (accumulator := owner()) is not None:
-        accumulator._tangents.pop(name, None)

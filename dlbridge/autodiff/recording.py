@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,45 +18,43 @@ from dlbridge.ops._elementwise import cast
 from dlbridge.ops._manipulation import copied, sum_to
 from dlbridge.ops._variables import Variable
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
 
 class Recorder(scope.Interceptor):
-    """Follows tensors through the ops of a `with` block."""
+    """Follows tensors through the ops of a `with` block, on behalf of a public class."""
 
-    _open = False
+    title: str
+    """That class's name."""
+    is_open = False
     """A task that starts within the block inherits the scope, and may outlive the block."""
-    _gave_numbers = False
+    gave_numbers = False
     """Whether a tensor that it follows was turned into Python numbers."""
 
-    def __enter__(self) -> Self:
-        if self._open:
-            raise GradientError(f"this {type(self).__name__} is recording already. Make another.")
-        self._open = True
+    def open(self) -> None:
+        if self.is_open:
+            raise GradientError(f"this {self.title} is recording already. Make another.")
+        self.is_open = True
         scope.join(self)
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._open = False
+    def close(self) -> None:
+        self.is_open = False
         scope.leave(self)
 
     def check_export(self, x: Tensor) -> None:
         if self.follows(x):
             raise CutGradientError(
-                f"cannot hand out {describe(x)}: a {type(self).__name__} is recording it, and its "
+                f"cannot hand out {describe(x)}: a {self.title} is recording it, and its "
                 "gradient would be cut. Use dl.wrap to carry gradients into another framework, "
                 "xp.astype or .to_device to convert it, or pass dl.stop_gradient(x)."
             )
 
     def check_read(self, x: Tensor) -> None:
-        self._gave_numbers = self._gave_numbers or self.follows(x)
+        self.gave_numbers = self.gave_numbers or self.follows(x)
 
-    def _check_write(self, operands: tuple[Any, ...]) -> None:
+    def check_write(self, operands: tuple[Any, ...]) -> None:
         target, value = operands[:2]
         if not isinstance(target, Variable) and (self.follows(target) or self.follows(value)):
             raise GradientError(
-                f"cannot write {describe(value)} into {describe(target)}: a {type(self).__name__} "
+                f"cannot write {describe(value)} into {describe(target)}: a {self.title} "
                 "is recording one of them, and the gradient would be wrong. Build a new tensor "
                 "with xp.where, xp.concat or xp.stack."
             )
@@ -84,6 +82,12 @@ def differentiable(x: Any, role: str) -> Tensor:
             "xp.astype()."
         )
     return x
+
+
+def wants_zeros(unconnected: str) -> bool:
+    if unconnected not in ("none", "zero"):
+        raise ArgumentError(f"unconnected must be 'none' or 'zero', not {unconnected!r}.")
+    return unconnected == "zero"
 
 
 def no_derivative(op: Op, what: str = "derivative") -> GradientError:

@@ -6,7 +6,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff import recording
@@ -17,9 +17,11 @@ from dlbridge.eager import scope, trees
 from dlbridge.eager.dispatch import Op, proceed
 from dlbridge.eager.errors import GradientError, describe
 from dlbridge.eager.specs import INEXACT, Spec, spec_of
-from dlbridge.errors import ArgumentError
 from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, zeros
 from dlbridge.ops._variables import Variable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 TENSORS = VectorSpace(zeros=zeros, ones=lambda spec: zeros(spec, 1), add=operator.add)
 
@@ -67,7 +69,7 @@ class _Step:
         return self.made() is None
 
     def pull_back(self, cotangents: list[Any], wanted: tuple[bool, ...]) -> Sequence[Any]:
-        op, derivative, several = self.op, self.op.derivative, type(self.result) is tuple
+        op, derivative, several = self.op, self.op._derivative, type(self.result) is tuple
         if derivative is UNDEFINED or not derivative.has_vjp:
             raise recording.no_derivative(op, "derivative" if derivative is UNDEFINED else "vjp")
         if self.log.last > self.time:
@@ -104,23 +106,11 @@ class _Step:
         ]
 
 
-class GradientTape(recording.Recorder):
-    """Records the ops of a `with` block on watched tensors, to differentiate them in reverse.
-
-    persistent: allow more than one call of `gradient`. Otherwise the first one frees the record.
-    watch_variables: watch every trainable Variable that the block uses.
-
-    >>> x = dl.asarray([1.0, 2.0])
-    >>> with dl.GradientTape() as tape:
-    ...     tape.watch(x)
-    ...     y = dl.ops.sum(x * x)
-    >>> tape.gradient(y, x)
-    Tensor([2., 4.], dtype=float64)
-    """
-
+class _Tape(recording.Recorder):
+    title = "GradientTape"
     rank = scope.REVERSE
 
-    def __init__(self, persistent: bool = False, *, watch_variables: bool = True) -> None:
+    def __init__(self, persistent: bool, watch_variables: bool) -> None:
         self._persistent, self._watch_variables = persistent, watch_variables
         self._specs: dict[int, Spec] = {}
         self._steps: list[_Step] = []
@@ -128,13 +118,7 @@ class GradientTape(recording.Recorder):
         self._allowance = _FIRST_PRUNING
         self._lock = threading.RLock()  # asyncio.to_thread takes the scope to another thread
 
-    def watch(self, tensors: Any) -> None:
-        """Follows a tensor, or a container of them, from now on."""
-        self._check_unspent()
-        for x in trees.flatten(tensors)[0]:
-            self._follow(recording.differentiable(x, "what a tape watches"))
-
-    def _follow(self, x: Tensor) -> int:
+    def follow(self, x: Tensor) -> int:
         name = serial_of(x)
         self._specs[name] = spec_of(x)
         recording.mark(x)
@@ -145,7 +129,7 @@ class GradientTape(recording.Recorder):
         return automatic and x.dtype.code in INEXACT
 
     def follows(self, x: Tensor) -> bool:
-        recording = self._open and self._log is not None
+        recording = self.is_open and self._log is not None
         return recording and (serial_of(x) in self._specs or self._is_automatic(x))
 
     def intercept(
@@ -156,16 +140,16 @@ class GradientTape(recording.Recorder):
         device: Device,
         rest: scope.Chain,
     ) -> Any:
-        if op.kind == "write":
-            self._check_write(operands)
+        if op._kind == "write":
+            self.check_write(operands)
         result = proceed(op, operands, params, device, rest)
-        if op.derivative is CONSTANT or not self._open or self._log is None:
+        if op._derivative is CONSTANT or not self.is_open or self._log is None:
             return result
         specs, inputs = self._specs, []
         for x in operands:
             name = serial_of(x)
             if name not in specs:
-                name = self._follow(x) if type(x) is not Tensor and self._is_automatic(x) else 0
+                name = self.follow(x) if type(x) is not Tensor and self._is_automatic(x) else 0
             inputs.append(name)
         if any(inputs):
             with self._lock:
@@ -187,8 +171,8 @@ class GradientTape(recording.Recorder):
         steps.extend(reversed(kept))
         self._allowance = _FIRST_PRUNING + len(steps) * _STEP_BYTES
 
-    def __exit__(self, *_: object) -> None:
-        super().__exit__()
+    def close(self) -> None:
+        super().close()
         if self._persistent:
             with self._lock:
                 self._prune()
@@ -202,10 +186,10 @@ class GradientTape(recording.Recorder):
         inputs: tuple[int, ...],
         log: WriteLog,
     ) -> None:
-        step, specs, derivative = _Step(), self._specs, op.derivative
+        step, specs, derivative = _Step(), self._specs, op._derivative
         outline: Any
         if type(result) is tuple:
-            step.outputs = tuple(self._follow(y) if y.dtype.code in INEXACT else 0 for y in result)
+            step.outputs = tuple(self.follow(y) if y.dtype.code in INEXACT else 0 for y in result)
             outline = step.spaces = tuple(map(spec_of, result))
             step.made = None
         else:
@@ -230,16 +214,54 @@ class GradientTape(recording.Recorder):
         step.log, step.time = log, next(clock)
         self._steps.append(step)
 
-    def _check_unspent(self) -> None:
+    def check_unspent(self) -> None:
         if self._log is None:
             raise GradientError(
                 "this tape has given its gradient, and has freed its record. To ask more than "
                 "once, make it with persistent=True."
             )
 
-    def __enter__(self) -> GradientTape:
-        self._check_unspent()
-        return super().__enter__()
+    def sweep(self, seeds: list[Seed], sources: list[Tensor]) -> list[Tensor | None]:
+        names = list(map(serial_of, sources))
+        pairs = zip(names, sources, strict=True)
+        watched = {name for name, x in pairs if name in self._specs or self._is_automatic(x)}
+        with self._lock:
+            steps = self._steps.copy() if self._persistent else self._steps
+            if not self._persistent:
+                self._steps, self._specs, self._log = [], {}, None
+        return list(map(backpropagate(steps, seeds, watched, TENSORS).get, names))
+
+
+class GradientTape:
+    """Records the ops of a `with` block on watched tensors, to differentiate them in reverse.
+
+    persistent: allow more than one call of `gradient`. Otherwise the first one frees the record.
+    watch_variables: watch every trainable Variable that the block uses.
+
+    >>> x = dl.asarray([1.0, 2.0])
+    >>> with dl.GradientTape() as tape:
+    ...     tape.watch(x)
+    ...     y = dl.ops.sum(x * x)
+    >>> tape.gradient(y, x)
+    Tensor([2., 4.], dtype=float64)
+    """
+
+    def __init__(self, persistent: bool = False, *, watch_variables: bool = True) -> None:
+        self._recorder = _Tape(persistent, watch_variables)
+
+    def __enter__(self) -> Self:
+        self._recorder.check_unspent()
+        self._recorder.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._recorder.close()
+
+    def watch(self, tensors: Any) -> None:
+        """Follows a tensor, or a container of them, from now on."""
+        self._recorder.check_unspent()
+        for x in trees.flatten(tensors)[0]:
+            self._recorder.follow(recording.differentiable(x, "what a tape watches"))
 
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, *, unconnected: str = "none"
@@ -250,29 +272,21 @@ class GradientTape(recording.Recorder):
         output_gradients: weights for that sum, nested like `target`.
         unconnected: "none" or "zero", for a source that the target does not depend on.
         """
-        self._check_unspent()
-        if unconnected not in ("none", "zero"):
-            raise ArgumentError(f"unconnected must be 'none' or 'zero', not {unconnected!r}.")
+        self._recorder.check_unspent()
+        fills = recording.wants_zeros(unconnected)
         targets, nesting = trees.flatten(target)
         weights = trees.leaves_like(nesting, output_gradients, "output_gradients")
         seeds = [_seed(y, g) for y, g in zip(targets, weights, strict=True) if y is not None]
         leaves, structure = trees.flatten(sources)
-        names = [serial_of(recording.differentiable(x, "a source")) for x in leaves]
-        watched = {n for n, x in zip(names, leaves, strict=True) if self._knows(n, x)}
-
-        steps = self._steps.copy() if self._persistent else self._steps
-        if not self._persistent:
-            self._steps, self._specs, self._log = [], {}, None
-        found = backpropagate(steps, seeds, watched, TENSORS)
-        gradients = recording.independent([*map(found.get, names)], [s.cotangent for s in seeds])
-        if unconnected == "zero":
+        found = self._recorder.sweep(
+            seeds, [recording.differentiable(x, "a source") for x in leaves]
+        )
+        gradients = recording.independent(found, [seed.cotangent for seed in seeds])
+        if fills:
             gradients = [
                 zeros(x) if g is None else g for g, x in zip(gradients, leaves, strict=True)
             ]
         return trees.unflatten(structure, gradients)
-
-    def _knows(self, name: int, x: Tensor) -> bool:
-        return name in self._specs or self._is_automatic(x)
 
 
 def _seed(y: Any, g: Any) -> Seed:

@@ -40,7 +40,7 @@ def _like(tree: Any, values: Sequence[Any]) -> Any:
 
 
 def _evaluate(
-    recorder: recording.Recorder, fun: Function, args: Any, kwargs: Any, has_aux: bool
+    block: GradientTape | ForwardAccumulator, fun: Function, args: Any, kwargs: Any, has_aux: bool
 ) -> tuple[Any, tuple[Any, ...]]:
     """The result, made of tensors, and the auxiliary value if there is one."""
     result = fun(*args, **kwargs)
@@ -54,7 +54,7 @@ def _evaluate(
     leaves, structure = trees.flatten(result)
     for i, y in enumerate(leaves):
         if not isinstance(y, Tensor) and (is_array(y) or isinstance(y, float | complex)):
-            if not recorder._gave_numbers:  # so it is a constant, as in `x if x > 0 else 0.0`
+            if not block._recorder.gave_numbers:  # so it is a constant, as in `x if x > 0 else 0.0`
                 leaves[i] = as_tensor(y)
                 continue
             raise ArgumentTypeError(

@@ -57,7 +57,7 @@ def kernels() -> CuPyKernels:
 
 def _view(op: Op, x: Tensor, params: dict[str, Any]) -> Any:
     """The view that NumPy takes of an outline of `x`. None if it would have to copy."""
-    op.rule(x, **params)  # type: ignore[misc]  # raises here, where no frame holds an outline
+    op._rule(x, **params)  # type: ignore[misc]  # raises here, where no frame holds an outline
     if any(type(part) is bool for part in params.get("key", ())):
         return None
     item = x.dtype.itemsize
@@ -68,7 +68,7 @@ def _view(op: Op, x: Tensor, params: dict[str, Any]) -> Any:
         found = (
             outline.reshape(params["shape"], copy=False)
             if op.name == "reshape"
-            else op.host(outline, **params)
+            else op._host(outline, **params)
         )
     except (TypeError, ValueError):
         return None
@@ -91,7 +91,7 @@ def run(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Devic
     if code not in (devices.CUDA, devices.CUDA_MANAGED, devices.ROCM):
         raise DeviceError(f"dlbridge has no kernels for {device}. Use x.to_device('cpu').")
     if (
-        op.kind == "view"
+        op._kind == "view"
         and len(operands) == 1
         and (view := _view(op, operands[0], params)) is not None
     ):
@@ -100,7 +100,7 @@ def run(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Devic
     with library.on(device):
         arrays = [library.view(x) if isinstance(x, Tensor) else x for x in operands]
         result = op.kernel(library.namespace, *arrays, **params)
-        if op.kind == "write":
+        if op._kind == "write":
             library.wrote(operands[0], arrays[0])
         if isinstance(result, tuple):
             return tuple(map(library.result, result))

@@ -15,7 +15,7 @@ from dlbridge.bridge.reading import PLAIN_VALUES
 from dlbridge.devices import CPU, HOST_CODES, Device
 from dlbridge.eager import cuda, placement, writes
 from dlbridge.eager.errors import failure
-from dlbridge.eager.scope import PLAIN, Chain, Interceptor, current
+from dlbridge.eager.scope import PLAIN, Chain, VirtualDevice, current
 from dlbridge.eager.specs import Extent, Spec, settle
 from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, type_name
 
@@ -27,9 +27,12 @@ OPS: dict[str, Op] = {}
 
 
 class Op:
-    """One operation. Calling it runs it: tensors and numbers by position, the rest by keyword."""
+    """One operation. Calling it runs it: tensors and numbers by position, the rest by keyword.
 
-    __slots__ = ("derivative", "host", "kernel", "kind", "name", "rule")
+    Users meet ops, and may count on `name` and `kernel`. The other members are the package's own.
+    """
+
+    __slots__ = ("_derivative", "_host", "_kind", "_rule", "kernel", "name")
 
     def __init__(
         self,
@@ -47,13 +50,13 @@ class Op:
             lambda xp, *a, **params: getattr(xp, name)(*a, **params)
         )
         """`kernel(xp, *arrays, **params)`, for an array namespace. By default, its namesake."""
-        self.host = host or (partial(kernel, np) if kernel else getattr(np, name))
+        self._host = host or (partial(kernel, np) if kernel else getattr(np, name))
         """The kernel for NumPy."""
-        self.rule = rule
+        self._rule = rule
         """Gives `(shape, dtype)` from operands without values, or a list of them for several
         results. It is None, or gives None, where the values decide."""
-        self.derivative = derivative
-        self.kind = kind
+        self._derivative = derivative
+        self._kind = kind
         """One of "compute", "elementwise", "view"; "write", which changes its first operand;
         "direct", whose kernel takes and gives tensors on any devices; and "call", which is like
         that, and whose kernel runs other ops."""
@@ -63,22 +66,22 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
+    def __call__(self, /, *operands: Any, **params: Any) -> Any:
         if current.get() is PLAIN:
             try:
-                result = run_on_host(self.host, operands, params, 0)
+                result = run_on_host(self._host, operands, params, 0)
             except Exception as error:
                 raise failure(error, self.name, operands, params) from error
             if result is not None:
                 return result
         return apply(self, operands, params)
 
-    def infer(
+    def _infer(
         self, operands: tuple[Any, ...], params: dict[str, Any], device: Device
     ) -> Spec | list[Spec] | None:
         """What the op would give, or None if only running it can tell."""
         try:
-            found = self.rule(*operands, **params) if self.rule else None
+            found = self._rule(*operands, **params) if self._rule else None
             if isinstance(found, list):
                 return [_spec(device, *each) for each in found]
             return None if found is None else _spec(device, *found)
@@ -91,7 +94,7 @@ class CheckedOp(Op):
 
     __slots__ = ()
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
+    def __call__(self, /, *operands: Any, **params: Any) -> Any:
         return apply(self, operands, params)
 
 
@@ -149,7 +152,7 @@ def apply(
                 mixed = True
         elif type(x) not in NUMBERS and not isinstance(x, Extent):
             return apply(op, _as_operands(op, operands), params, device)
-    if mixed and op.kind not in ON_TENSORS:
+    if mixed and op._kind not in ON_TENSORS:
         operands, found = placement.place(op, operands, params, settings)
     device = device or found or settings.device
     if chain is None:
@@ -179,16 +182,16 @@ def _written(operands: tuple[Any, ...], key: Any, device: Device) -> Tensor:
 
 def execute(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
     code, index = device._pair
-    if code != CPU and isinstance(device, Interceptor):
-        return device.intercept(op, operands, params, device, None)
-    if op.kind in ON_TENSORS:
-        return op.host(*operands, **params)
-    if op.kind == "write":
+    if code != CPU and isinstance(device, VirtualDevice):
+        return device._execute(op, operands, params)
+    if op._kind in ON_TENSORS:
+        return op._host(*operands, **params)
+    if op._kind == "write":
         writes.announce(_written(operands, params.get("key"), device))
     for is_settled in (False, True):
         try:
             if code in HOST_CODES:
-                result = run_on_host(op.host, operands, params, index if code == CPU else 0)
+                result = run_on_host(op._host, operands, params, index if code == CPU else 0)
             else:
                 result = cuda.run(op, operands, params, device) if is_settled else None
         except Exception as error:

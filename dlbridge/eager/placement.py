@@ -12,7 +12,7 @@ from dlbridge.bridge import auditing
 from dlbridge.devices import Device
 from dlbridge.eager import dispatch
 from dlbridge.eager.errors import PlacementError, describe, describe_call
-from dlbridge.eager.scope import Interceptor, Settings, current
+from dlbridge.eager.scope import Settings, VirtualDevice, current
 from dlbridge.eager.specs import HOST
 from dlbridge.errors import CopyRequiredError
 from dlbridge.tensors import summary
@@ -37,13 +37,13 @@ def find_device(spec: object, near: Device | None = None) -> Device:
 
 
 def move(x: Tensor, device: Device) -> Tensor:
-    """`x` on a device. An interceptor among the two does the moving."""
+    """`x` on a device. A virtual one among the two does the moving."""
     source = x.device
     if source == device:
         return x
-    if isinstance(source, Interceptor) and isinstance(device, Interceptor):
+    if isinstance(source, VirtualDevice) and isinstance(device, VirtualDevice):
         return move(move(x, HOST), device)
-    mover = device if isinstance(device, Interceptor) else source
+    mover = device if isinstance(device, VirtualDevice) else source
     moved: Tensor = dispatch.apply(dispatch.OPS["to_device"], (x,), {"device": device}, mover)
     return moved
 
@@ -54,7 +54,7 @@ def _site(device: Device) -> Device:
 
 
 def _choose(op: Op, tensors: list[Tensor], settings: Settings) -> Device:
-    if op.kind == "write":
+    if op._kind == "write":
         return _site(tensors[0].device)
     if settings.placement == "silent_for_int32":
         tensors = [x for x in tensors if x.dtype != "int32"] or tensors

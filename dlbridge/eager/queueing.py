@@ -98,12 +98,12 @@ class Queue(scope.Interceptor):
         rest: scope.Chain,
     ) -> Any:
         # A custom device queues the ops that it is made of, and a write waits for its readers.
-        if isinstance(device, scope.Interceptor) or op.kind in ("write", "call"):
+        if isinstance(device, scope.VirtualDevice) or op._kind in ("write", "call"):
             return proceed(op, operands, params, device, rest)
-        is_view = op.kind == "view" and len(operands) == 1 and isinstance(operands[0], Tensor)
+        is_view = op._kind == "view" and len(operands) == 1 and isinstance(operands[0], Tensor)
         if is_view and not operands[0]._traits & ABSENT:
             return proceed(op, operands, params, device, rest)
-        specs = op.infer(operands, params, device)
+        specs = op._infer(operands, params, device)
         if specs is None:
             self.executor.drain()
             return proceed(op, operands, params, device, rest)

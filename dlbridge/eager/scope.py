@@ -19,7 +19,7 @@ sees how tangents are computed, and neither cares whether an op is run, queued o
 
 
 class Interceptor:
-    """Sees each op of a scope that it has joined. A device may be one too, for the ops on it."""
+    """Sees each op of a scope that it has joined."""
 
     __slots__ = ()
     rank = FORWARD
@@ -39,6 +39,20 @@ class Interceptor:
 
     def check_read(self, x: Tensor) -> None:
         """Raises if the values of `x` must not become Python numbers."""
+
+
+class VirtualDevice(Device):
+    """A device that takes the ops on it in the place of a kernel."""
+
+    def _execute(self, op: Op, operands: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _infer(self, op: Op, operands: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        return op._infer(operands, params, self)
+
+    def _gather(self, g: Tensor) -> Tensor:
+        """The transpose of copying a tensor in, short of the move back."""
+        return g
 
 
 Chain: TypeAlias = "tuple[Interceptor, Chain] | None"

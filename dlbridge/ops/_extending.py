@@ -78,7 +78,7 @@ def register_gradient(
     if vjp is None and jvp is None:
         return lambda rule: register_gradient(op, rule, replace=replace)
     _check_callable(vjp=vjp, jvp=jvp)
-    if OPS[name].derivative is not UNDEFINED and not replace:
+    if OPS[name]._derivative is not UNDEFINED and not replace:
         raise ArgumentError(f"{name} has a derivative already. Pass replace=True to change it.")
-    OPS[name].derivative = Joint(vjp, jvp, trusted=False)
+    OPS[name]._derivative = Joint(vjp, jvp, trusted=False)
     return vjp

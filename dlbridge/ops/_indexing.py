@@ -94,7 +94,9 @@ def _setitem_kernel(xp: Any, x: Any, value: Any, *arrays: Any, key: Key) -> tupl
 
 
 def _update_kernel(xp: Any, x: Any, value: Any, by: str) -> tuple[()]:
-    (OPS[by].host if xp is np else lambda *a, out: OPS[by].kernel(xp, *a, out=out))(x, value, out=x)
+    (OPS[by]._host if xp is np else lambda *a, out: OPS[by].kernel(xp, *a, out=out))(
+        x, value, out=x
+    )
     return ()
 
 

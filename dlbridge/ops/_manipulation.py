@@ -14,6 +14,7 @@ from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.eager.dispatch import OPS, CheckedOp, Op, as_tensor
 from dlbridge.eager.placement import move
+from dlbridge.eager.scope import VirtualDevice
 from dlbridge.eager.specs import Extent, alias
 from dlbridge.ops import _rules
 from dlbridge.ops._derivatives import CONSTANT, Joint, Linear, Separate
@@ -74,8 +75,7 @@ def _repeat_vjp(g: Tensor, _y: Any, _x: Any, *counts: Tensor, axis: int, **param
 
 
 def _to_device_vjp(g: Tensor, _y: Any, _x: Any, **_: Any) -> Tensor:
-    gather = getattr(g.device, "_gather", None)  # a device that holds several copies
-    return move(gather(g) if gather else g, _x.device)
+    return move(g.device._gather(g) if isinstance(g.device, VirtualDevice) else g, _x.device)
 
 
 def _pass(g: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -14,7 +14,7 @@ from dlbridge._capsule import Tensor, run_on_host
 from dlbridge.eager import placement, scope
 from dlbridge.eager.dispatch import OPS, apply
 from dlbridge.eager.errors import describe, failure, like
-from dlbridge.eager.scope import PLAIN, Interceptor, current
+from dlbridge.eager.scope import PLAIN, VirtualDevice, current
 from dlbridge.eager.specs import HOST, Proxy, alias
 from dlbridge.errors import ArgumentError, NotAnArrayError
 from dlbridge.ops import _indexing, _manipulation, _products
@@ -57,7 +57,7 @@ _UNARY = {
 
 def _binary(name: str) -> Callable[[Any, Any], Any]:
     op = OPS[name]
-    host, params = op.host, dict[str, Any]()
+    host, params = op._host, dict[str, Any]()
 
     def function(*operands: Any) -> Any:
         """`Op.__call__` written out, which saves a tiny op a fifth of its time."""
@@ -164,7 +164,7 @@ def _to_device(x: Tensor, device: object, /, *, stream: Any = None) -> Tensor:
     target = placement.find_device(device, x.device)
     if stream is None:
         return placement.move(x, target)
-    if isinstance(target, Interceptor) or isinstance(x.device, Interceptor):
+    if isinstance(target, VirtualDevice) or isinstance(x.device, VirtualDevice):
         raise ArgumentError("a custom device has no streams. Leave stream= out.")
     return apply(OPS["to_device"], (x,), {"device": target, "stream": stream})
 

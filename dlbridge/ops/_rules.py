@@ -34,7 +34,7 @@ def shape_of(x: Any) -> tuple[int, ...]:
 def trial(name: str, operands: Sequence[Any], params: dict[str, Any]) -> Any:
     """The kernel's result on tiny operands, which has the right dtype."""
     with np.errstate(all="ignore"):
-        return np.asarray(OPS[name].host(*map(_tiny, operands), **params))
+        return np.asarray(OPS[name]._host(*map(_tiny, operands), **params))
 
 
 def broadcasting(name: str) -> Rule:
@@ -58,7 +58,7 @@ def viewing(name: str) -> Rule:
     """For a kernel that touches no element."""
 
     def rule(x: Tensor, **params: Any) -> Any:
-        result = OPS[name].host(hollow(x), **params)
+        result = OPS[name]._host(hollow(x), **params)
         if isinstance(result, tuple):
             return [(part.shape, part.dtype) for part in result]
         return result.shape, result.dtype

@@ -70,10 +70,10 @@ class Backend:
 
     def run(self, node: Node, operands: tuple[Any, ...], example: Any) -> Any:
         op, params = node.op, node.params
-        if op.kind == "write" or op.kind in ON_TENSORS:
-            action = "write to a Variable" if op.kind == "write" else "move between devices"
+        if op._kind == "write" or op._kind in ON_TENSORS:
+            action = "write to a Variable" if op._kind == "write" else "move between devices"
             raise TraceError(f"a replay in {self.name} cannot {action}, as {node} does.")
-        if op.kind == "elementwise" or op.name in (*_PROMOTING, *_AVERAGING):
+        if op._kind == "elementwise" or op.name in (*_PROMOTING, *_AVERAGING):
             operands = self._promoted(node, operands, example)
         if isinstance(params.get("dtype"), np.dtype):
             params = {**params, "dtype": self.dtype(parse_dtype(params["dtype"]))}

@@ -137,7 +137,7 @@ class TracedFunction:
         del evicted  # outside the lock: a custom device's `delete` may run
         return found
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _take_apart(args, kwargs)
         if not any(isinstance(member, Tracer) for member in scope.active()):
             found = self._trace_for(call)
@@ -149,7 +149,7 @@ class TracedFunction:
         args, kwargs = trees.unflatten(call.structure, leaves)
         return self._function(*args, **kwargs)
 
-    def graph(self, *args: Any, **kwargs: Any) -> Graph:
+    def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The graph for such arguments. It is traced if need be, and not run."""
         return self._trace_for(_take_apart(args, kwargs)).graph
 

@@ -51,7 +51,7 @@ def _pruned(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[list[Node]
     """The nodes that matter, each with what it is the last to need; and the values that matter."""
     live, kept = set(outputs), []
     for node in reversed(nodes):
-        if node.op.kind == "write" or not live.isdisjoint(node.results):
+        if node.op._kind == "write" or not live.isdisjoint(node.results):
             last = dict.fromkeys(x for x in (*node.reads, *node.results) if x not in live)
             kept.append(node._replace(frees=tuple(last)))
             live.update(last)

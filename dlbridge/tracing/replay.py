@@ -42,7 +42,7 @@ def _statement(node: Node, names: dict[str, Any]) -> str:
         return key
 
     words = [*map(name, node.operands), *([f"**{name(node.params)}"] if node.params else [])]
-    call = f"{name(node.op.host)}({', '.join(words)})"
+    call = f"{name(node.op._host)}({', '.join(words)})"
     targets = "".join(f"{value}, " for value in node.results) if node.several else node.results[0]
     parts = [f"{targets} = {call}" if node.results else call]
     # NumPy gives scalars for results with no axes, and kernels expect arrays.
@@ -70,12 +70,12 @@ class Replayer:
     def __init__(self, graph: Graph) -> None:
         self.graph, nodes = graph, graph._nodes
         self._variables = tuple(graph._variables.values())
-        self._written = [graph._variables[n.operands[0]] for n in nodes if n.op.kind == "write"]
+        self._written = [graph._variables[n.operands[0]] for n in nodes if n.op._kind == "write"]
         places = {node.device for node in nodes} | {v.spec.device for v, _ in graph._sources()}
         device = places.pop() if len(places) == 1 else None
         is_local = device is not None and device.type == "cpu"
         self._index = device.index if device is not None else 0
-        plain = is_local and not any(node.op.kind in ON_TENSORS for node in nodes)
+        plain = is_local and not any(node.op._kind in ON_TENSORS for node in nodes)
         self._compiled = _compile(graph) if plain else None
 
     def _explain(self, error: Exception) -> Exception:

@@ -105,12 +105,15 @@ class Tracer(scope.Interceptor):
 
     def _fold(self, op: Op, operands: tuple[Any, ...], params: Any, device: Device) -> Any:
         self.captured += [weakref.ref(x) for x in operands if isinstance(x, Tensor)]
-        if op.kind == "write":  # so that later uses take a new copy
+        if op._kind == "write":  # so that later uses take a new copy
             self._known = {name: v for name, v in self._known.items() if v in self._variables}
         return execute(op, operands, params, device)
 
     def _infer(self, op: Op, operands: tuple[Any, ...], params: Any, device: Device) -> Any:
-        found = getattr(device, "infer", Op.infer)(op, operands, params, device)
+        if isinstance(device, scope.VirtualDevice):
+            found = device._infer(op, operands, params)
+        else:
+            found = op._infer(operands, params, device)
         if (
             found is None
             and op.name in _SHAPED_BY_INDICES
@@ -124,7 +127,7 @@ class Tracer(scope.Interceptor):
                 + (
                     "the shape of its result depends on the values. Use xp.where, or call it "
                     "outside the traced function."
-                    if op.rule or op.name.startswith(("unique", "nonzero"))
+                    if op._rule or op.name.startswith(("unique", "nonzero"))
                     else "the op has no rule for the shape of its result."
                 )
             )
@@ -138,13 +141,13 @@ class Tracer(scope.Interceptor):
         device: Device,
         rest: scope.Chain,
     ) -> Any:
-        if op.kind == "call":
+        if op._kind == "call":
             self.has_custom_rules = True
             return execute(op, operands, params, device)
         if not any(map(self.follows, operands)):
             return self._fold(op, operands, params, device)
         inputs = tuple(self._value(x) if isinstance(x, Tensor) else x for x in operands)
-        if op.kind == "write" and not isinstance(operands[0], Variable):
+        if op._kind == "write" and not isinstance(operands[0], Variable):
             raise TraceError(
                 f"{self.name} is being traced, and can write only to Variables, not to "
                 f"{describe(operands[0])}. Build a new tensor with xp.where, xp.concat or xp.stack."

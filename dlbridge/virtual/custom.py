@@ -9,7 +9,6 @@ from typing import Any
 
 from dlbridge import devices, dtypes, ops
 from dlbridge._capsule import Tensor
-from dlbridge.devices import Device
 from dlbridge.eager import placement, scope, trees
 from dlbridge.eager.dispatch import CheckedOp, Op, apply, as_tensor
 from dlbridge.eager.errors import PlacementError, describe, failure
@@ -59,15 +58,17 @@ def _refuse(x: Any, purpose: str) -> None:
     raise x.device._refusal(x)
 
 
-class CustomDevice(Device, scope.Interceptor):
+class CustomDevice(scope.VirtualDevice):
     """A device that `register_device` made. It equals its name."""
 
-    kind = "custom"
-    way_out = "Copy it out with x.to_device('cpu')"
+    _kind = "custom"
+    _way_out = "Copy it out with x.to_device('cpu')"
 
     def __init__(self, name: str, handler: Any) -> None:
+        if not isinstance(name, str) or not name:
+            raise ArgumentTypeError(f"a device's name must be a string, not {name!r}.")
         super().__init__(_EXTENSION, next(_indices))
-        self.type, self.index, self.handler = name, 0, handler
+        self.type, self.index, self._handler = name, 0, handler
         with _registering:
             if name in placement.named or name.partition(":")[0].strip().lower() in devices.CODES:
                 raise ArgumentError(
@@ -89,14 +90,14 @@ class CustomDevice(Device, scope.Interceptor):
 
     def _refusal(self, x: Tensor) -> ExchangeError:
         return ExchangeError(
-            f"{describe(x)} belongs to a {self.kind} device, and is not in local memory. "
-            f"{self.way_out}."
+            f"{describe(x)} belongs to a {self._kind} device, and is not in local memory. "
+            f"{self._way_out}."
         )
 
     def _able_to(self, name: str) -> None:
-        if not callable(getattr(self.handler, name, None)):
+        if not callable(getattr(self._handler, name, None)):
             raise ArgumentTypeError(
-                f"the device {self} cannot {name}: its handler, a {type_name(self.handler)}, has "
+                f"the device {self} cannot {name}: its handler, a {type_name(self._handler)}, has "
                 f"no {name}() method. Move single tensors with x.to_device()."
             )
 
@@ -116,7 +117,7 @@ class CustomDevice(Device, scope.Interceptor):
 
     def _wrap(self, value: Any, operands: tuple[Any, ...]) -> Tensor:
         known = (x._held for x in operands if isinstance(x, DeviceTensor))
-        held = next((h for h in known if h.value is value), None) or _Held(self.handler, value)
+        held = next((h for h in known if h.value is value), None) or _Held(self._handler, value)
         if not (hasattr(value, "shape") and hasattr(value, "dtype")):
             raise TypeError(f"the handler gave a {type_name(value)}, which has no shape and dtype")
         x = make_proxy(
@@ -126,7 +127,7 @@ class CustomDevice(Device, scope.Interceptor):
         return x
 
     def _handle(self, op: Op, operands: tuple[Any, ...], params: dict[str, Any]) -> Any:
-        handler = self.handler
+        handler = self._handler
         values = [x._held.value if isinstance(x, DeviceTensor) else x for x in operands]
         if op is UNPACK:
             return tuple(map(ops.identity, handler.unpack(*values)))
@@ -141,17 +142,10 @@ class CustomDevice(Device, scope.Interceptor):
             return tuple(self._wrap(value, operands) for value in result)
         return self._wrap(result, operands)
 
-    def intercept(
-        self,
-        op: Op,
-        operands: tuple[Any, ...],
-        params: dict[str, Any],
-        device: Device,
-        rest: scope.Chain,
-    ) -> Any:
-        if op.kind == "write":
+    def _execute(self, op: Op, operands: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        if op._kind == "write":
             raise ReadOnlyError(
-                f"cannot write to {describe(operands[0])}: tensors on a {self.kind} device are "
+                f"cannot write to {describe(operands[0])}: tensors on a {self._kind} device are "
                 "immutable. Build a new one with xp.where or xp.concat."
             )
         for x in operands:
@@ -205,8 +199,6 @@ def register_device(name: str, handler: Any) -> CustomDevice:
     >>> lines[-1]
     'multiply(float64[1], 2) -> float64[1]'
     """
-    if not isinstance(name, str) or not name:
-        raise ArgumentTypeError(f"a device's name must be a string, not {name!r}.")
     if missing := [m for m in _REQUIRED if not callable(getattr(handler, m, None))]:
         raise ArgumentTypeError(
             f"a handler needs the methods {', '.join(_REQUIRED)}, and this {type_name(handler)} "

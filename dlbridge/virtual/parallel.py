@@ -134,7 +134,7 @@ class _Handler:
         found = []
         for index, share in enumerate(shares):
             try:
-                found.append(op.infer(*share))
+                found.append(op._infer(*share))
             except Exception as error:
                 raise self._blame(error, index) from error
         return None if found[0] is None else found
@@ -174,20 +174,25 @@ class ParallelDevice(CustomDevice):
     [6.0, 4.0]
     """
 
-    kind = "parallel"
-    way_out = "Get its components with device.unpack(x)"
+    _kind = "parallel"
+    _way_out = "Get its components with device.unpack(x)"
 
     def __init__(self, components: Sequence[object], *, name: str | None = None) -> None:
         if isinstance(components, str) or not components:
             raise ArgumentError(
                 f"expected a list of devices, such as ['cpu:0', 'cpu:1'], not {components!r}."
             )
-        self.components = tuple(map(find_device, components))
-        if any(isinstance(device, CustomDevice) for device in self.components):
-            raise ArgumentError(f"components must be CPUs or GPUs, not {self.components}.")
-        if len(set(self.components)) < len(self.components):
-            raise ArgumentError(f"a device occurs twice in {self.components}. List each once.")
-        super().__init__(name or f"parallel:{next(_numbers)}", _Handler(self.components))
+        found = tuple(map(find_device, components))
+        if any(isinstance(device, CustomDevice) for device in found):
+            raise ArgumentError(f"components must be CPUs or GPUs, not {found}.")
+        if len(set(found)) < len(found):
+            raise ArgumentError(f"a device occurs twice in {found}. List each once.")
+        super().__init__(name or f"parallel:{next(_numbers)}", _Handler(found))
+
+    @property
+    def components(self) -> tuple[Device, ...]:
+        """The devices that it runs on, in order."""
+        return self._handler.components  # type: ignore[no-any-return]
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of the components of `x`, in their order, on the first one's device."""
@@ -196,7 +201,8 @@ class ParallelDevice(CustomDevice):
         total: Tensor = reduce(ops.add, (move(part, self.components[0]) for part in self.unpack(x)))
         return total
 
-    _gather = sum
+    def _gather(self, g: Tensor) -> Tensor:
+        return self.sum(g)
 
     def _spec(self, parts: _Parts) -> Spec:
         return Spec(parts.shape, parts.dtype, self)
@@ -207,17 +213,17 @@ class ParallelDevice(CustomDevice):
         specs = (Spec(ragged.pick(x.shape, i), x.dtype, d) for i, d in enumerate(self.components))
         return _bundle([make_proxy(Proxy, spec) for spec in specs])
 
-    def infer(
-        self, op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device
-    ) -> Any:
+    def _infer(self, op: Op, operands: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if op is UNPACK:
             return list(map(spec_of, self._stand_in(*operands).tensors))
         if op is PACK:
-            self.handler.check_packable(operands)
+            self._handler.check_packable(operands)
             return self._spec(_bundle(operands))
-        if op.kind == "direct":
-            return op.infer(operands, params, device)
-        found = self.handler.infer(op, self.handler.split([*map(self._stand_in, operands)], params))
+        if op._kind == "direct":
+            return op._infer(operands, params, self)
+        found = self._handler.infer(
+            op, self._handler.split([*map(self._stand_in, operands)], params)
+        )
         if found is None:
             return None
         merged = _regroup(found)

@@ -58,9 +58,9 @@ def test_every_op_has_a_derivative_that_is_checked_or_a_mark():
             pull_back(y)
     built_in = {n: op for n, op in OPS.items() if op.kernel.__module__.startswith("dlbridge.")}
     for op in built_in.values():
-        assert op.derivative in (CONSTANT, UNDEFINED) or isinstance(op.derivative, Derivative), op
+        assert op._derivative in (CONSTANT, UNDEFINED) or isinstance(op._derivative, Derivative), op
     checked_with_devices = {"to_device", "pack", "unpack"}
-    with_rules = {name for name, op in built_in.items() if isinstance(op.derivative, Derivative)}
+    with_rules = {name for name, op in built_in.items() if isinstance(op._derivative, Derivative)}
     assert len(with_rules) > 70
     assert with_rules - census.seen <= checked_with_devices
 
