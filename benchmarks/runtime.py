@@ -2,8 +2,8 @@
 
 The traced function is the gradient of 100 ops on 16 elements. The parallel case takes the sine of
 four million float64 values and their sum, on one CPU component and then split over two; NumPy runs
-those on one thread. It needs two idle cores. The asynchronous case is 200 tiny ops and a `sync`,
-and so shows what queueing costs.
+those on one thread. It needs two idle cores. The asynchronous case is 200 ops and a `sync`. Those
+on four elements skip the queue; those on a thousand show what it costs.
 """
 
 import numpy as np
@@ -36,14 +36,15 @@ def two_components():
 
 
 def queueing():
-    def chain(asynchronous):
+    def chain(size, asynchronous):
         with dl.Context(asynchronous=asynchronous):
-            x = xp.ones(4)
+            x = xp.ones(size)
             for _ in range(200):
                 x = x + 1
 
-    t = race({"queued": lambda: chain(True), "direct": lambda: chain(False)})
-    yield Result("200 tiny ops, queued", t["queued"], "synchronous", t["direct"])
+    for name, n in (("200 tiny ops, asynchronous", 4), ("200 small ops, queued", 1000)):
+        t = race({"ours": lambda n=n: chain(n, True), "direct": lambda n=n: chain(n, False)})
+        yield Result(name, t["ours"], "synchronous", t["direct"])
 
 
 def measure():

@@ -30,7 +30,7 @@ class CancelledError(BridgeError, RuntimeError):
 class Job:
     """One call on a worker thread. `finish(result, error)` is called once, whatever happens."""
 
-    __slots__ = ("_running", "context", "finish", "function", "reads")
+    __slots__ = ("_running", "context", "finish", "function", "keeps", "reads")
 
     def __init__(
         self,
@@ -41,6 +41,9 @@ class Job:
         self.function: Any = function
         self.finish: Any = finish
         self.reads = reads
+        self.keeps: list[Tensor] = []
+        """Memory that was written while it waited. A tape knows writes by their address, and so
+        must not find a result that it saved before them in the same place."""
         self.context: Any = contextvars.copy_context()  # np.errstate, the stream, open audits
         self._running = threading.Lock()
         self._running.acquire()
@@ -64,10 +67,12 @@ class Job:
 
     def end(self, result: Any, error: BaseException | None) -> None:
         finish, self.function, self.finish, self.context = self.finish, None, None, None
-        self.reads = ()
         finish(result, error)
+        # Only now: until its results are there, they cannot be seen to be views of what it reads.
+        self.reads, self.keeps = (), []
 
     def release(self) -> None:
+        self.keeps.clear()
         self._running.release()
 
 
@@ -153,6 +158,10 @@ class Executor:
         # follows a reader may read a view that the reader is yet to make, so all are waited for.
         if any(_reads_from(job, target) for job in self._snapshot()):
             self.drain()
+            return
+        with self._changed:
+            if self._jobs:
+                self._jobs[-1].keeps.append(target)
 
     def cancel(self, reason: str, only: Job | None = None) -> None:
         """Drops the jobs that have not started."""

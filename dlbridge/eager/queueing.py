@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
-from dlbridge.devices import Device
+from dlbridge.devices import Device, is_host
 from dlbridge.eager import scope
-from dlbridge.eager.dispatch import Op, execute, proceed
-from dlbridge.eager.errors import describe, like
+from dlbridge.eager.dispatch import OPS, Op, execute, proceed
+from dlbridge.eager.errors import OpError, describe, like
 from dlbridge.eager.executor import Executor, Job
 from dlbridge.eager.specs import ABSENT, Spec, settle
+
+_TINY = 256
+"""On so few elements, an elementwise op takes less time than handing it to the worker would."""
 
 
 class Failure(NamedTuple):
@@ -82,6 +86,16 @@ def _placeholder(spec: Spec, traits: int) -> Tensor:
     return tensor
 
 
+def _is_tiny(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> bool:
+    """Writes are never queued, so an op whose operands are there may run out of turn."""
+    if op._kind == "elementwise":
+        for x in operands:
+            if isinstance(x, Tensor) and (x._traits & ABSENT or x.size > _TINY):
+                return False
+        return is_host(device)
+    return op is OPS["full"] and math.prod(params["shape"]) <= _TINY and is_host(device)
+
+
 class Queue(scope.Interceptor):
     rank = scope.EXECUTION
 
@@ -103,6 +117,11 @@ class Queue(scope.Interceptor):
         is_view = op._kind == "view" and len(operands) == 1 and isinstance(operands[0], Tensor)
         if is_view and not operands[0]._traits & ABSENT:
             return proceed(op, operands, params, device, rest)
+        if _is_tiny(op, operands, params, device):
+            try:
+                return execute(op, operands, params, device)
+            except OpError:
+                pass  # queued, it fails as any other op does
         specs = op._infer(operands, params, device)
         if specs is None:
             self.executor.drain()

@@ -111,6 +111,7 @@ class _Handler:
                     executor.submit(job)
             for _ in jobs:
                 index, results[index], error = ended.get()
+                jobs[index].wait()  # until it has let go of its operands
                 if error is not None:
                     raise self._blame(error, index) from error
         except BaseException:

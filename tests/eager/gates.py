@@ -1,8 +1,11 @@
-"""Ops that wait for the test, or fail."""
+"""Ops that wait for the test, or fail, and other means to make timing play no part."""
 
+import contextlib
+import gc
 import threading
 
 import dlbridge as dl
+from dlbridge.eager import queueing
 
 PATIENCE = 30
 
@@ -13,6 +16,26 @@ class Gate:
 
     def open_soon(self):
         threading.Timer(0.02, self.opened.set).start()
+
+
+@contextlib.contextmanager
+def no_collections():
+    """For exact counts, which the garbage of earlier tests would change when it goes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def queue_tiny_ops_too(monkeypatch):
+    monkeypatch.setattr(queueing, "_TINY", -1)
+
+
+def workers():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("dlbridge-")}
 
 
 def _wait(xp, x, gate):

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -11,10 +12,16 @@ import tvm_ffi
 
 import dlbridge as dl
 import dlbridge.ops as xp
-from tests.eager.gates import PATIENCE, Gate, fail_if_negative, held
+from dlbridge.eager import queueing
+from tests.eager.gates import PATIENCE, Gate, fail_if_negative, held, queue_tiny_ops_too, workers
 from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+@pytest.fixture(autouse=True)
+def _all_ops_are_queued(monkeypatch):
+    queue_tiny_ops_too(monkeypatch)
 
 
 def test_ops_return_at_once_and_run_in_order_on_one_other_thread():
@@ -108,6 +115,52 @@ def test_a_write_to_a_pending_tensor_comes_after_its_readers():
     assert (x.tolist(), y.tolist()) == ([2, 2], [1, 1])
 
 
+def test_a_write_waits_for_the_reader_of_a_view_that_is_just_being_delivered(monkeypatch):
+    delivery, reader = Gate(), Gate()
+    finish, a = queueing._Promise.finish, np.ones(2)
+
+    def finish_slowly(promise, *outcome):
+        if promise.op.name == "real":
+            held.kernel(np, a, delivery)
+        finish(promise, *outcome)
+
+    monkeypatch.setattr(queueing._Promise, "finish", finish_slowly)
+    with dl.Context(asynchronous=True):
+        y = held(xp.real(a), gate=reader)
+        assert delivery.reached.wait(PATIENCE)
+        delivery.open_soon()
+        reader.open_soon()
+        dl.asarray(a)[...] = 9
+    assert y.tolist() == [1, 1]
+
+
+def test_a_pending_result_cannot_land_where_a_tape_has_seen_a_write():
+    gate, scratch = Gate(), np.ones(2)
+    alive = weakref.ref(scratch)
+    with dl.Context(asynchronous=True) as context:
+        held(np.ones(2), gate=gate)
+        dl.asarray(scratch)[...] = 0
+        del scratch
+        was_kept = alive() is not None
+        gate.opened.set()
+        context.sync()
+        assert was_kept and alive() is None
+
+
+def test_tiny_ops_do_not_wait_for_the_worker_and_still_fail_as_queued_ones(monkeypatch):
+    monkeypatch.undo()
+    gate = Gate()
+    with dl.Context(asynchronous=True) as context:
+        pending = held(np.ones(2), gate=gate) + 1
+        assert (xp.ones(2) + 1).tolist() == [2, 2] and not gate.opened.is_set()
+        bad = xp.ones(2, dtype="int8") ** np.array([1, -1])
+        gate.opened.set()
+        with pytest.raises(ValueError, match="negative integer powers.*\npow was queued at"):
+            bad.tolist()
+        context.clear_error()
+    assert pending.tolist() == [2, 2]
+
+
 def test_an_error_poisons_what_depends_on_it_until_it_is_cleared():
     with dl.Context(asynchronous=True) as context:
         bad, line = fail_if_negative(-xp.ones(2)), inspect.currentframe().f_lineno
@@ -140,20 +193,32 @@ def test_a_wrong_rule_is_caught_and_errstate_is_honoured():
 
 
 def test_the_worker_ends_with_the_context():
-    before = set(threading.enumerate())
+    before = workers()
     with dl.Context(asynchronous=True):
         xp.ones(1)
-        (worker,) = set(threading.enumerate()) - before
+        (worker,) = workers() - before
     worker.join(PATIENCE)
     assert not worker.is_alive()
 
 
 STUCK = """
-    import os, signal, threading, time
+    import os, signal, sys, threading, time
     import dlbridge.ops as xp
     signal.signal(signal.SIGINT, signal.default_int_handler)
     stuck = dl.register_op("stuck", lambda xp, x: time.sleep(99), rule=lambda x: (x.shape, x.dtype))
-    interrupt = lambda: threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    def is_waiting():
+        frame = sys._current_frames()[threading.main_thread().ident]
+        names = frame.f_code.co_name, getattr(frame.f_back, "f_code", frame.f_code).co_name
+        return names[0] == "_run" or (names[0] == "wait" and names[1] not in ("wait", "start"))
+
+    def press():
+        while not is_waiting():
+            time.sleep(0.01)
+        time.sleep(0.02)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    interrupt = lambda: threading.Thread(target=press, daemon=True).start()
 """
 
 

@@ -7,6 +7,7 @@ import torch
 
 import dlbridge as dl
 import dlbridge.ops as xp
+from tests.eager.gates import queue_tiny_ops_too
 from tests.ops.cases import CASES, DTYPES, results_of
 from tests.support import jax_x64
 
@@ -34,7 +35,8 @@ def assert_same(found, expected, rtol=1e-12):
 
 
 @every_case
-def test_replay_and_queue_agree_with_eager(case):
+def test_replay_and_queue_agree_with_eager(case, monkeypatch):
+    queue_tiny_ops_too(monkeypatch)
     for kind, dtype in [(k, d) for k in case.kinds for d in DTYPES[k]]:
         f, xs = with_gradients(case, kind), [dl.asarray(a) for a in case.arrays(dtype)]
         expected = f(*xs)

@@ -10,7 +10,7 @@ import pytest
 
 import dlbridge as dl
 import dlbridge.ops as xp
-from tests.eager.gates import PATIENCE, Gate, fail_if_negative, held
+from tests.eager.gates import PATIENCE, Gate, fail_if_negative, held, workers
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -98,6 +98,7 @@ def test_a_queued_failure_names_the_component_and_the_line(device):
             with pytest.raises(ZeroDivisionError, match=rf"component 0 .*\n.*at {__file__}"):
                 surface()
         context.clear_error()
+    device.sum(xp.ones(1, device=device))  # waits for the component that did not fail
 
 
 def test_a_write_under_a_replica_is_caught(device):
@@ -110,10 +111,13 @@ def test_a_write_under_a_replica_is_caught(device):
 
 
 def test_its_threads_end_with_the_device():
-    before = set(threading.enumerate())
-    xp.ones(1, device=dl.ParallelDevice(["cpu:0", "cpu:1"]))
+    before = workers()
+    x = xp.ones(1, device=dl.ParallelDevice(["cpu:0", "cpu:1"]))
+    threads = workers() - before
+    del x
     gc.collect()
-    for thread in set(threading.enumerate()) - before:
+    assert len(threads) == 2
+    for thread in threads:
         thread.join(PATIENCE)
         assert not thread.is_alive()
 
@@ -128,6 +132,7 @@ MISUSES = [
     (lambda d: d.pack([1.0, 2.0]).to_device("cpu"), "device.unpack"),
     (lambda d: dl.ParallelDevice(["cpu", "cpu:0"]), "occurs twice"),
     (lambda d: dl.ParallelDevice([]), "a list of devices"),
+    (lambda d: dl.ParallelDevice(["cpu"], name=3), "name must be a string"),
     (lambda d: dl.ParallelDevice([d]), "CPUs or GPUs"),
 ]
 
