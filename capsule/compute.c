@@ -10,7 +10,8 @@
 
 #define MANAGER(object) (((Tensor *)(object))->manager)
 
-/* A new result of this many bytes is aligned, so that JAX and TensorFlow can share it. */
+/* New results are aligned, so that JAX and TensorFlow can share them. From this many bytes on,
+ * NumPy allocates them so; smaller ones are moved. */
 #define LARGE_BYTES 4096
 #define WIDEST_ITEM 16
 
@@ -85,7 +86,8 @@ static bool is_number(PyObject *x) {
 /* Steals `value`, a NumPy array or scalar, and gives an array that is aligned if it is large. */
 static PyObject *finished_array(PyObject *value) {
     if (!PyArray_Check(value))
-        Py_SETREF(value, PyArray_FROM_O(value));
+        Py_SETREF(value, PyArray_IsScalar(value, Generic) ? PyArray_FromScalar(value, NULL)
+                                                          : PyArray_FROM_O(value));
     PyArrayObject *array = (PyArrayObject *)value;
     if (!value || (uintptr_t)PyArray_DATA(array) % STORAGE_ALIGNMENT == 0 ||
         !PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA) || PyArray_NBYTES(array) < LARGE_BYTES)
@@ -95,6 +97,22 @@ static PyObject *finished_array(PyObject *value) {
     Py_XDECREF(copy);
     Py_XDECREF(nothing);
     return value;
+}
+
+/* Moves a small result, which nobody else has seen yet, to aligned memory of its own. */
+static bool align_if_small(Manager *manager) {
+    DLTensor *description = DESCRIPTION(manager);
+    const void *data = description->data;
+    size_t nbytes = (size_t)manager_nbytes(manager);
+    if (manager->root != manager || manager->traits || nbytes >= LARGE_BYTES ||
+        layout_has_negative_stride(description) || !layout_is_dense(description))
+        return true;
+    Owner array = manager->owner;
+    if (!storage_attach(manager))
+        return false;
+    memcpy(description->data, data, nbytes);
+    array.release(array.context);
+    return true;
 }
 
 static PyObject *as_result(PyObject *value, PyObject *operands, int index) {
@@ -109,6 +127,10 @@ static PyObject *as_result(PyObject *value, PyObject *operands, int index) {
     Py_XDECREF(array);
     if (!manager)
         return NULL;
+    if (!align_if_small(manager)) {
+        manager_release(manager);
+        return PyErr_NoMemory();
+    }
     DESCRIPTION(manager)->device.device_id = index;
     /* A view is read-only for the same reason as what it views, which NumPy does not remember. */
     for (Py_ssize_t i = 0; manager->root != manager && i < PyTuple_GET_SIZE(operands); i++) {
@@ -159,6 +181,19 @@ static bool are_plain(PyObject *operands, int *index, double *reach) {
     return true;
 }
 
+/* NumPy would let the number widen the tensor, so dispatch has to convert it first. */
+static bool has_number_beside_bfloat16(PyObject *operands) {
+    bool number = false, narrow = false;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(operands); i++) {
+        PyObject *operand = PyTuple_GET_ITEM(operands, i);
+        if (is_number(operand))
+            number = true;
+        else
+            narrow |= DESCRIPTION(MANAGER(operand))->dtype.code == kDLBfloat;
+    }
+    return number && narrow;
+}
+
 static PyObject *as_arrays(PyObject *operands) {
     PyObject *arrays = PyTuple_New(PyTuple_GET_SIZE(operands));
     for (Py_ssize_t i = 0; arrays && i < PyTuple_GET_SIZE(operands); i++) {
@@ -176,15 +211,19 @@ static PyObject *as_arrays(PyObject *operands) {
     return arrays;
 }
 
+/* Gives None for operands that need more than a kernel. The index is that of the CPU device for a
+ * kernel without tensors, or None if the operands have not been through dispatch. */
 static PyObject *run_on_host(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != 4 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2]))
         return PyErr_Format(PyExc_TypeError, "expected a kernel, a tuple, a dict and an index");
     PyObject *kernel = args[0], *operands = args[1], *params = args[2];
-    int index = (int)PyLong_AsLong(args[3]);
+    bool is_shortcut = args[3] == Py_None;
+    int index = is_shortcut ? 0 : (int)PyLong_AsLong(args[3]);
     double reach = LARGE_BYTES;
     if (index == -1 && PyErr_Occurred())
         return NULL;
-    if (!are_plain(operands, &index, &reach))
+    if (!are_plain(operands, &index, &reach) ||
+        (is_shortcut && has_number_beside_bfloat16(operands)))
         Py_RETURN_NONE;
     PyObject *arrays = as_arrays(operands);
     if (!arrays)

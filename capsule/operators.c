@@ -8,7 +8,7 @@
     X(lshift) X(rshift) X(and) X(or) X(xor)
 #define UNARY(X) X(negative) X(positive) X(absolute) X(invert) X(int) X(float) X(index)
 #define METHODS(X) \
-    X(__array_namespace__) X(__complex__) X(__format__) \
+    X(__array_namespace__) X(__complex__) X(__format__) X(__reversed__) \
     X(to_device) X(item) X(tolist)
 #define PROPERTIES(X) X(T) X(mT)
 /* The comparisons are in the order of Py_LT to Py_GE. */

@@ -17,6 +17,7 @@ from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
 from dlbridge.ops._elementwise import cast
 from dlbridge.ops._manipulation import copied, sum_to
 from dlbridge.ops._variables import Variable
+from dlbridge.tensors import extent
 
 
 class Recorder(scope.Interceptor):
@@ -44,7 +45,8 @@ class Recorder(scope.Interceptor):
             raise CutGradientError(
                 f"cannot hand out {describe(x)}: a {self.title} is recording it, and its "
                 "gradient would be cut. Use dl.wrap to carry gradients into another framework, "
-                "xp.astype or .to_device to convert it, or pass dl.stop_gradient(x)."
+                "xp.astype or .to_device to convert it, xp.stack to join several, or pass "
+                "dl.stop_gradient(x)."
             )
 
     def check_read(self, x: Tensor) -> None:
@@ -115,7 +117,7 @@ def checked(value: Any, like: Spec | Tensor, op: Op, rule: str) -> Tensor:
     """What a user's rule gave, if broadcasting explains its shape."""
     tensor = as_tensor(value, like.device)
     if tensor.shape == like.shape:
-        return tensor
+        return move(tensor, like.device)
     small, large = (like.shape, tensor.shape) if rule == "vjp" else (tensor.shape, like.shape)
     try:
         fits = np.broadcast_shapes(small, large) == large
@@ -144,14 +146,19 @@ def as_tangent(t: Tensor, like: Tensor) -> Tensor:
 
 def independent(results: list[Any], others: list[Any]) -> list[Any]:
     """Derivatives that can each be written to, without a change to the rest or to `others`."""
-    taken = {x.data_ptr for x in others if isinstance(x, Tensor) and _is_at_hand(x)}
-    own = []
-    for x in results:
-        if x is not None and (not _is_at_hand(x) or x.readonly or x.data_ptr in taken):
-            x = copied(x)
-        elif x is not None:
-            taken.add(x.data_ptr)
-        own.append(x)
+    own = [x if x is None or (_is_at_hand(x) and not x.readonly) else copied(x) for x in results]
+    views = [(i, x) for i, x in enumerate(results) if x is own[i]] + [(-1, x) for x in others]
+    views = [(i, x) for i, x in views if x is not None and _is_at_hand(x) and x.size]
+    reach, holder = 0, -1
+    for start, end, i in sorted((*extent(x), i) for i, x in views) if len(views) > 1 else ():
+        if start >= reach:
+            reach, holder = end, i
+        elif i >= 0:
+            own[i] = copied(own[i])
+        else:
+            if holder >= 0:
+                own[holder] = copied(own[holder])
+            reach, holder = max(reach, end), -1
     return own
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dlbridge import ops
@@ -16,6 +16,7 @@ from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import describe
 from dlbridge.eager.specs import is_complex
 from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.ops._manipulation import extents
 
 Function = Callable[..., Any]
 
@@ -76,7 +77,8 @@ def value_and_grad(
     """
     if not callable(fun):
         raise ArgumentTypeError(f"expected a function to differentiate, not a {type_name(fun)}.")
-    numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    several = isinstance(argnums, Iterable)
+    numbers = extents(argnums, "argnums")
 
     @functools.wraps(fun, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -100,9 +102,7 @@ def value_and_grad(
                 "with xp.sum, or use dl.vjp."
             )
         gradients = _like(chosen, tape.gradient(value, sources, unconnected="zero"))
-        return (value, *aux) if aux else value, gradients[0] if isinstance(
-            argnums, int
-        ) else gradients
+        return (value, *aux) if aux else value, gradients if several else gradients[0]
 
     return wrapper
 

@@ -14,9 +14,9 @@ from dlbridge.bridge import asarray
 from dlbridge.bridge.reading import PLAIN_VALUES
 from dlbridge.devices import CPU, HOST_CODES, Device
 from dlbridge.eager import cuda, placement, writes
-from dlbridge.eager.errors import failure
+from dlbridge.eager.errors import OpError, failure
 from dlbridge.eager.scope import PLAIN, Chain, VirtualDevice, current
-from dlbridge.eager.specs import Extent, Spec, settle
+from dlbridge.eager.specs import BFLOAT16, Extent, Spec, settle
 from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, type_name
 
 NUMBERS = frozenset({float, int, bool, complex})
@@ -69,7 +69,7 @@ class Op:
     def __call__(self, /, *operands: Any, **params: Any) -> Any:
         if current.get() is PLAIN:
             try:
-                result = run_on_host(self._host, operands, params, 0)
+                result = run_on_host(self._host, operands, params, None)
             except Exception as error:
                 raise failure(error, self.name, operands, params) from error
             if result is not None:
@@ -138,23 +138,43 @@ def _as_operands(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         raise
 
 
+def _beside_bfloat16(operands: tuple[Any, ...], device: Device) -> tuple[Any, ...]:
+    """NumPy lets a Python number widen bfloat16, which is none of its own dtypes."""
+    if any(isinstance(x, Tensor) and x.dtype not in (BFLOAT16, "bool") for x in operands):
+        return operands
+    full = partial(apply, OPS["full"], (), device=device)
+    return tuple(
+        full({"shape": (), "fill_value": x, "dtype": BFLOAT16.dtype})
+        if type(x) in (float, int)
+        else x
+        for x in operands
+    )
+
+
 def apply(
     op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device | None = None
 ) -> Any:
     """Runs an op on `device`, which is by default where its operands are."""
     chain, settings = current.get()
-    found, mixed = None, False
+    found, mixed, has_numbers = None, False, False
     for x in operands:
         if isinstance(x, Tensor):
             if found is None:
                 found = x.device
             elif x.device is not found:
                 mixed = True
-        elif type(x) not in NUMBERS and not isinstance(x, Extent):
+        elif type(x) in NUMBERS:
+            has_numbers = True
+        elif not isinstance(x, Extent):
             return apply(op, _as_operands(op, operands), params, device)
     if mixed and op._kind not in ON_TENSORS:
         operands, found = placement.place(op, operands, params, settings)
     device = device or found or settings.device
+    if has_numbers and op._kind == "elementwise":
+        for x in operands:
+            if isinstance(x, Tensor) and x.dtype is BFLOAT16:
+                operands = _beside_bfloat16(operands, device)
+                break
     if chain is None:
         return execute(op, operands, params, device)
     return chain[0].intercept(op, operands, params, device, chain[1])
@@ -176,7 +196,11 @@ def _written(operands: tuple[Any, ...], key: Any, device: Device) -> Tensor:
         return target
     if key is None or len(operands) > 2 or bool in map(type, key):
         return target
-    part: Tensor = execute(OPS["getitem"], (target,), {"key": key}, device)
+    view = partial(execute, OPS["getitem"], (target,), device=device)
+    try:
+        part: Tensor = view({"key": key})
+    except OpError:  # the write will fail too, in its own words, and change nothing
+        part = view({"key": (slice(0), ...)}) if target.ndim else target
     return part
 
 

@@ -11,7 +11,7 @@ from dlbridge.devices import CPU, Device
 from dlbridge.dtypes import DType
 
 HOST = Device(CPU)
-FLOAT32 = dtypes.BY_NAME["float32"]
+FLOAT32, BFLOAT16 = dtypes.BY_NAME["float32"], dtypes.BY_NAME["bfloat16"]
 ABSENT = _capsule.TRAIT_ABSENT
 
 INEXACT = frozenset(

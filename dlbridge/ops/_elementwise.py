@@ -100,6 +100,11 @@ def _asinh_rule(g: Any, _y: Any, x: Any) -> Any:
     return g / (sqrt(x * x + 1) if is_complex(x) else hypot(x, 1))
 
 
+def _sigmoid(x: Any) -> Any:
+    """For logaddexp, whose result rounds to an operand where those are large."""
+    return exp(-logaddexp(0, -x))
+
+
 def _sign_of(x: Any) -> Any:
     return copysign(1, x) if isinstance(x, Tensor) else math.copysign(1, x)
 
@@ -164,8 +169,9 @@ hypot = _binary(
         lambda g, y, _a, b: g * (b / nonzero_or_one(y)),
     ),
 )
-logaddexp = _binary(
-    "logaddexp", Pointwise(lambda g, y, a, _b: g * exp(a - y), lambda g, y, _a, b: g * exp(b - y))
+logaddexp: Function = _binary(
+    "logaddexp",
+    Pointwise(lambda g, _y, a, b: g * _sigmoid(a - b), lambda g, _y, a, b: g * _sigmoid(b - a)),
 )
 maximum = _binary(
     "maximum",
@@ -201,9 +207,20 @@ logical_or = _binary("logical_or", CONSTANT)
 logical_xor = _binary("logical_xor", CONSTANT)
 not_equal = _binary("not_equal", CONSTANT)
 
+
+def _where_host(condition: Any, a: Any, b: Any) -> Any:
+    """np.where wraps a Python integer round that does not fit, where the ufuncs raise."""
+    if type(a) is int and a:
+        a = np.asarray(a, np.result_type(a, b))
+    if type(b) is int and b:
+        b = np.asarray(b, np.result_type(a, b))
+    return np.where(condition, a, b)
+
+
 _where = _op(
     "where",
     Pointwise(None, lambda g, _y, c, *_: where(c, g, 0), lambda g, _y, c, *_: where(c, 0, g)),
+    host=_where_host,
 )
 _clip = _op(
     "clip",

@@ -11,9 +11,10 @@ import numpy as np
 from dlbridge import dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.eager.dispatch import OPS, CheckedOp, Op, as_tensor
-from dlbridge.eager.specs import Extent
+from dlbridge.eager.specs import FLOAT32, Extent, is_narrow
 from dlbridge.ops import _creation, _manipulation, _rules
 from dlbridge.ops._derivatives import CONSTANT, Linear
+from dlbridge.ops._elementwise import cast
 from dlbridge.ops._rules import axis_of, refusal
 
 ARRAY = "array"
@@ -80,6 +81,11 @@ def _scatter_kernel(xp: Any, g: Any, *arrays: Any, key: Key, shape: tuple[int, .
     return result
 
 
+def _scattered(g: Tensor, arrays: Sequence[Tensor], key: Key, shape: tuple[int, ...]) -> Tensor:
+    wide = cast(g, FLOAT32) if arrays and is_narrow(g) else g
+    return cast(_scatter(wide, *arrays, key=key, shape=shape), g.dtype)
+
+
 def _check_cast(target: Any, value: Any) -> None:
     source = getattr(value, "dtype", None)
     wide = np.result_type(target.dtype, value) if source is None else source
@@ -104,7 +110,7 @@ _getitem = Op(
     "getitem",
     lambda xp, x, *arrays, key: x[join(key, arrays)],
     _getitem_rule,
-    Linear(lambda g, _y, _x, *arrays, key: _scatter(g, *arrays, key=key, shape=_x.shape)),
+    Linear(lambda g, _y, _x, *arrays, key: _scattered(g, arrays, key, _x.shape)),
     kind="view",
 )
 _scatter: Op = Op(
@@ -131,7 +137,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
 def scatter(g: Tensor, key: Key, shape: tuple[int, ...]) -> Tensor:
     """Zeros, with `g` added at `key`: the transpose of indexing."""
     plain, arrays = _split(g, key)
-    return _scatter(g, *arrays, key=plain, shape=shape)
+    return _scattered(g, arrays, plain, shape)
 
 
 def _integers(name: str, x: Tensor, indices: Any) -> Tensor:

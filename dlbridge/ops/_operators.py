@@ -63,7 +63,7 @@ def _binary(name: str) -> Callable[[Any, Any], Any]:
         """`Op.__call__` written out, which saves a tiny op a fifth of its time."""
         if current.get() is PLAIN:
             try:
-                result = run_on_host(host, operands, params, 0)
+                result = run_on_host(host, operands, params, None)
             except Exception as error:
                 raise failure(error, name, operands, params) from error
             if result is not None:
@@ -148,6 +148,11 @@ def _iterate(x: Tensor) -> Iterator[Tensor]:
     return iter(_manipulation.unstack(x)) if scope.is_followed(x) else (x[i] for i in range(count))
 
 
+def _reversed(x: Tensor) -> Iterator[Tensor]:
+    _length(x)
+    return _iterate(_manipulation.flip(x, axis=0))
+
+
 def _transpose(x: Tensor) -> Tensor:
     if x.ndim != 2:
         raise refusal("T", (x,), "it is for matrices. Use .mT or xp.permute_dims")
@@ -184,6 +189,7 @@ _capsule.set_operators(
         "tolist": lambda x: _values(x).tolist(),
         "len": _length,
         "iter": _iterate,
+        "__reversed__": _reversed,
         "getitem": _indexing.getitem,
         "setitem": _indexing.setitem,
         "T": _transpose,

@@ -45,11 +45,18 @@ def _right_vjp(g: Tensor, _y: Any, a: Tensor, _b: Any) -> Tensor:
     return result[..., 0] if _b.ndim == 1 else result
 
 
+def _matmul_host(a: Any, b: Any, out: Any = None) -> Any:
+    """NumPy multiplies the dtypes of ml_dtypes in a wider one, and leaves the result so."""
+    product = np.matmul(a, b, out)
+    return product.astype(a.dtype) if a.dtype == b.dtype != product.dtype else product
+
+
 _matmul = Op(
     "matmul",
     None,
     _matmul_rule,
     Separate([_left_vjp, _right_vjp], [lambda t, _y, _a, b: t @ b, lambda t, _y, a, _b: a @ t]),
+    host=_matmul_host,
 )
 
 

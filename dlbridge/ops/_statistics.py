@@ -156,6 +156,8 @@ _cumulative_prod = _running(
 
 
 _ACCUMULATING = {_sum, _prod, _mean, _var, _std, _cumulative_sum, _cumulative_prod}
+_ALL_AXES = [tuple(range(ndim)) for ndim in range(65)]
+_run_sum = _sum.__call__
 
 
 def _run(op: Op, x: Tensor, **params: Any) -> Tensor:
@@ -179,6 +181,9 @@ def sum(x: Any, /, *, axis: Axes = None, dtype: object = None, keepdims: bool = 
     >>> dl.ops.sum(dl.asarray([[1, 2], [3, 4]]), axis=0)
     Tensor([4, 6], dtype=int64)
     """
+    if type(x) is Tensor and dtype is None and x.dtype.bits >= 32:  # the short way
+        axes = _ALL_AXES[x.ndim] if axis is None else axes_of(x, axis, "sum")
+        return _run_sum(x, axis=axes, keepdims=keepdims, dtype=None)
     return _reduce(_sum, x, axis, keepdims, dtype=_numpy(dtype))
 
 

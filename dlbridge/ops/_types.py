@@ -14,7 +14,7 @@ from dlbridge.devices import Device
 from dlbridge.dtypes import DType
 from dlbridge.eager import cuda, placement
 from dlbridge.eager.dispatch import NUMBERS, as_tensor
-from dlbridge.eager.specs import HOST, INEXACT
+from dlbridge.eager.specs import BFLOAT16, HOST, INEXACT
 from dlbridge.errors import ArgumentError, CastError
 from dlbridge.ops._creation import asarray
 
@@ -51,6 +51,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     int16
     """
     given = [x if type(x) in NUMBERS else _dtype_of(x).dtype for x in arrays_and_dtypes]
+    if any(x is BFLOAT16.dtype for x in given):  # which NumPy would let them widen
+        given = [x for x in given if type(x) not in (float, int)]
     try:
         return dtypes.parse_dtype(np.result_type(*given))
     except (TypeError, ValueError):

@@ -1,5 +1,7 @@
 """Every derivative, against finite differences and against PyTorch."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +51,12 @@ class Census(scope.Interceptor):
         return proceed(op, operands, params, device, rest)
 
 
+def is_built_in(op):
+    """Other tests, and the examples in docstrings, may have added ops."""
+    code = getattr(op.kernel, "__code__", None)
+    return code is not None and Path(code.co_filename).is_relative_to(Path(dl.__file__).parent)
+
+
 def test_every_op_has_a_derivative_that_is_checked_or_a_mark():
     census = Census()
     with scope.Using((census, None)):
@@ -56,7 +64,7 @@ def test_every_op_has_a_derivative_that_is_checked_or_a_mark():
             arrays = case.arrays(DTYPES[kind][0])
             y, pull_back = dl.vjp(lambda *xs, case=case: case.call(xp, *xs), *arrays)
             pull_back(y)
-    built_in = {n: op for n, op in OPS.items() if op.kernel.__module__.startswith("dlbridge.")}
+    built_in = {name: op for name, op in OPS.items() if is_built_in(op)}
     for op in built_in.values():
         assert op._derivative in (CONSTANT, UNDEFINED) or isinstance(op._derivative, Derivative), op
     checked_with_devices = {"to_device", "pack", "unpack"}
@@ -80,6 +88,8 @@ AT_KINKS = {
     "zero to the zero": (lambda m, x: x[0] ** x[1], [0.0, 0.0]),
     "std of equals": (lambda m, x: m.std(x, correction=1), [1.0, 1.0]),
     "floor": (lambda m, x: m.floor(x), [0.5]),
+    "logaddexp of large equals": (lambda m, x: m.logaddexp(x[0], x[1]), [-1e30, -1e30]),
+    "logaddexp of infinity": (lambda m, x: m.logaddexp(x[0], x[1]), [np.inf, 0.0]),
 }
 
 

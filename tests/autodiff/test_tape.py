@@ -15,6 +15,7 @@ import torch
 import dlbridge as dl
 import dlbridge.ops as xp
 from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
+from tests.eager.gates import no_collections
 from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -80,6 +81,16 @@ def test_gradients_can_be_written_to_one_by_one():
     assert not dl.grad(xp.sum)(a).readonly
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_gradients_that_are_parts_of_one_cotangent_do_not_overlap(order):
+    xs, seed = [xp.ones(2), xp.ones(2), xp.ones(4)], xp.ones(4)
+    tape, y = recorded(lambda a, b, c: xp.concat([a, b]) + xp.flip(c), *xs, persistent=True)
+    for count in (1, 2, 3):
+        sources = [xs[i] for i in order[:count]]
+        for arrays in (tape.gradient(y, sources), [seed, *tape.gradient(y, sources, seed)]):
+            assert not any(dl.shares_memory(*pair) for pair in itertools.combinations(arrays, 2))
+
+
 def test_only_what_a_derivative_reads_is_kept_and_only_until_it_is_used():
     x = xp.ones(3)
     with dl.GradientTape() as tape:
@@ -94,6 +105,7 @@ def test_only_what_a_derivative_reads_is_kept_and_only_until_it_is_used():
     assert read() is None
 
 
+@no_collections()
 def test_discarded_results_are_dropped_while_recording():
     x, peak = dl.Variable(np.zeros(50_000)), 0
     before = dl.memory_stats().live_tensors
@@ -109,6 +121,7 @@ def test_discarded_results_are_dropped_while_recording():
     assert xp.all(tape.gradient(y, x) == 21)
 
 
+@no_collections()
 def test_saved_tensors_are_freed_during_the_sweep():
     live = []
     probe = dl.register_op(
@@ -135,6 +148,7 @@ def test_a_tape_of_100000_ops_needs_no_recursion():
     assert dl.grad(chain)(1.0, 100_000).item() == 1
 
 
+@no_collections()
 def test_memory_and_work_are_linear_in_the_length():
     def cost(length):
         calls = itertools.count()
@@ -147,6 +161,7 @@ def test_memory_and_work_are_linear_in_the_length():
             sys.setprofile(None)
             tracemalloc.stop()
 
+    cost(1)  # fills the caches
     assert all(3 < long / short < 5.5 for short, long in zip(cost(500), cost(2000), strict=True))
 
 
@@ -236,6 +251,14 @@ def test_writes_that_do_no_harm_are_allowed():
         y = xp.sin(x) + unsaved
     a[1::2] = 9
     unsaved[0] = 9
+    assert tape.gradient(y, x).tolist() == [1, 1]
+
+
+def test_a_write_that_fails_reads_the_same_beside_a_tape_and_does_it_no_harm():
+    x = xp.zeros(2)
+    tape, y = recorded(xp.sin, x)
+    with pytest.raises(IndexError, match=r"^setitem\(.*out of bounds"):
+        x[5] = 1
     assert tape.gradient(y, x).tolist() == [1, 1]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import dlbridge as dl
 import dlbridge.ops as xp
+from tests.eager.gates import no_collections
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -51,6 +52,7 @@ def test_a_tape_sees_how_tangents_are_computed(tape_is_outside):
     assert tape.gradient(accumulator.jvp(y), x).item() == 12
 
 
+@no_collections()
 def test_an_accumulator_keeps_no_history():
     x = dl.asarray(1.0)
     with dl.ForwardAccumulator({"x": x}, {"x": 1.0}) as accumulator:
@@ -94,6 +96,7 @@ MISUSES = [
     (lambda: dl.grad(xp.exp)(1j), "real floating result"),
     (lambda: dl.grad(xp.exp)(1), r"int64\[\] is not"),
     (lambda: dl.grad(xp.exp, 1)(1.0), "argnums=1"),
+    (lambda: dl.grad(xp.exp, "x"), "argnums.*expected integers"),
     (lambda: dl.grad(xp.exp, has_aux=True)(1.0), "must return a pair"),
     (lambda: dl.grad(lambda x: x.item())(1.0), "returned a float"),
     (lambda: dl.jvp(xp.exp, 1.0, 1.0), "must be tuples"),
@@ -159,6 +162,11 @@ def test_a_vjp_outside_the_ops_gives_first_order_only():
         dl.grad(dl.grad(f))(3.0)
     with pytest.raises(RuntimeError, match="has no jvp"):
         dl.jvp(f, (3.0,), (1.0,))
+
+
+def test_what_a_rule_gives_goes_to_the_device_of_the_source():
+    f = dl.custom_gradient(lambda x: (x * 2, lambda g: np.array(2.0)))
+    assert dl.grad(f)(xp.ones((), device="cpu:1")).device == "cpu:1"
 
 
 def test_the_results_of_a_users_rule_are_checked():

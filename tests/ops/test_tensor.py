@@ -10,6 +10,7 @@ import torch
 
 import dlbridge as dl
 import dlbridge.ops as xp
+from tests.eager.gates import no_collections
 from tests.support import read_only, run_python
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -64,6 +65,30 @@ def test_bfloat16_computes_and_differentiates():
     assert dl.grad(lambda x: xp.sum(ones * x))(x).tolist() == [1024] * 2
 
 
+NARROW = {
+    "operator": lambda x: 1 - x * 0.5,
+    "function": lambda x: xp.maximum(0.25, x),
+    "where": lambda x: xp.where(x > 1, x, 0.0) + xp.where(x > 1, 1, x),
+    "clip": lambda x: xp.clip(x, max=1.5),
+    "matmul": lambda x: x @ x,
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_bfloat16_stays_bfloat16(name):
+    f, x = NARROW[name], dl.asarray([1.0, 2.0], dtype="bfloat16")
+    expected = f(dl.asarray([1.0, 2.0])).tolist()
+    with dl.Context(asynchronous=True):
+        queued = f(xp.cumulative_prod(x))
+    for y in (f(x), dl.trace(f)(x), queued, dl.asarray(dl.trace(f)(dl.to(x, "torch")))):
+        assert y.dtype is xp.result_type(x, 1.0) is xp.bfloat16 and y.tolist() == expected
+
+
+def test_the_gradient_of_a_repeated_index_is_summed_in_float32():
+    places = xp.zeros(1024, dtype=xp.int64)
+    assert dl.grad(lambda x: xp.sum(x[places]))(xp.ones(1, dtype=xp.bfloat16)).tolist() == [1024]
+
+
 VIEWS = {
     "slice": lambda x: x[1:, ::-2],
     "element": lambda x: x[1, 2],
@@ -90,6 +115,7 @@ def test_a_view_of_an_immutable_array_is_still_shared_with_pytorch():
     assert dl.explain(dl.asarray(jnp.ones((2, 3))).T, "torch").shares
 
 
+@no_collections()
 def test_a_chain_of_views_holds_only_its_root():
     x = xp.zeros(3)
     before = dl.memory_stats()
@@ -111,6 +137,16 @@ LARGE = {
 def test_large_results_are_aligned(name):
     results = [LARGE[name](xp.arange(float(n))) for n in range(600, 640)]
     assert {y.data_ptr % 64 for y in results} == {0}
+
+
+@pytest.mark.parametrize("f", [xp.exp, xp.sum, lambda x: x.T + 1, lambda x: x[:, [1, 0]]])
+def test_small_results_are_shared_with_jax(f):
+    arrays = [np.arange(2 * n, dtype=np.float32).reshape(n, 2) for n in range(1, 20)]
+    results = [f(dl.asarray(a)) for a in arrays]
+    assert {y.data_ptr % 64 for y in results} == {0}
+    assert all("alignment" not in dl.explain(y, "jax").reasons for y in results)
+    numpys = {xp.exp: np.exp, xp.sum: np.sum}.get(f, f)
+    assert [y.tolist() for y in results] == [numpys(a).tolist() for a in arrays]
 
 
 def test_aligned_memory_survives_being_resized():
@@ -163,6 +199,8 @@ ERRORS = [
     (lambda x: xp.zeros(2, dtype="int8").__setitem__(0, 1.5), TypeError, "does not fit into int8"),
     (lambda x: xp.zeros(2, dtype="int8").__iadd__(x[0, :2]), TypeError, r"update\(int8\[2\]"),
     (lambda x: xp.ones(2, dtype="int8") + 300, OverflowError, "300"),
+    (lambda x: xp.where(x > 0, 300, xp.ones(3, dtype="int8")), OverflowError, "300"),
+    (lambda x: reversed(x[0, 0]), TypeError, "no axes"),
     (lambda x: bool(x), ValueError, "not a single value"),
     (lambda x: float(x[0, :1]), TypeError, "has axes"),
     (lambda x: [1][x[0, 0]], TypeError, "only an integer tensor"),
@@ -188,6 +226,11 @@ def test_conversions_to_python():
     assert "abc"[t[0, 0]] == "b" and len(t) == 2 and [row.tolist() for row in t] == t.tolist()
     assert [bool(t[0, 0]), bool(t[0, 0] - 1)] == [True, False]
     assert f"{xp.mean(t * 1.0):.2f} {t[0, 0]:>3}" == "2.50   1" and f"{t}" == repr(t)
+
+
+def test_reversed_gives_the_rows_and_their_gradients():
+    assert [row.tolist() for row in reversed(dl.asarray([[1, 2], [3, 4]]))] == [[3, 4], [1, 2]]
+    assert dl.grad(lambda x: next(reversed(x)))(np.ones(3)).tolist() == [0, 0, 1]
 
 
 def test_asarray_of_a_list_of_tensors_keeps_the_gradient():
