@@ -17,7 +17,7 @@ class Columns(dict[Any, Any]):
     """What a leaf function returns for a leaf that turns out to be a table."""
 
 
-def _children(x: Any) -> Iterable[tuple[str, Any]] | None:
+def children_of(x: Any) -> Iterable[tuple[str, Any]] | None:
     """Each child with its step in a path, or None for a leaf."""
     if type(x) not in (dict, list, tuple) and (
         isinstance(x, type) or any(hasattr(type(x), name) for name in _ARRAY_PROTOCOLS)
@@ -38,7 +38,7 @@ def _field_names(x: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
 
 
-def _rebuild(x: Any, values: list[Any]) -> Any:
+def rebuild(x: Any, values: list[Any]) -> Any:
     """A container like `x`. Copying keeps what else it has, such as a state_dict's metadata, and
     runs no constructor, which might check or convert the values."""
     if isinstance(x, tuple):
@@ -60,6 +60,9 @@ def _rebuild(x: Any, values: list[Any]) -> Any:
     return result
 
 
+_children, _rebuild = children_of, rebuild  # as dlbridge.pipeline imports them
+
+
 def _copies_deeply_enough(x: Mapping[Any, Any]) -> bool:
     """Whether setting an item of a shallow copy leaves the original alone."""
     return isinstance(x, MutableMapping) and (isinstance(x, dict) or hasattr(x, "__copy__"))
@@ -78,7 +81,7 @@ class _Walker:
             raise ArgumentError(
                 f"the container holds itself, at {path}. Pass the arrays without the cycle."
             )
-        children = _children(x)
+        children = children_of(x)
         if children is None:
             result = _apply(self.function, x, path)
             result = self.visit(result, path) if isinstance(result, Columns) else result
@@ -86,7 +89,7 @@ class _Walker:
             self.entered.add(id(x))
             values = [self.visit(child, path + step) for step, child in children]
             self.entered.remove(id(x))
-            result = _rebuild(x, values)
+            result = rebuild(x, values)
         self.done[id(x)] = x, result
         return result
 

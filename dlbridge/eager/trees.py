@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dlbridge._capsule import Tensor
-from dlbridge.bridge import containers
+from dlbridge.bridge.containers import children_of, rebuild
 from dlbridge.errors import ArgumentError
+
+_SIMPLE = (bool, int, float, str)
 
 
 class _Other:
-    """A container of any other type, emptied. Two are equal if their types and keys are."""
+    """A container of any other type, emptied. Two are equal if only their children differ."""
 
     def __init__(self, x: Any, steps: tuple[str, ...]) -> None:
-        self.shell = containers._rebuild(x, [None] * len(steps))
-        self.key = type(x), steps
+        self.shell = rebuild(x, [None] * len(steps))
+        # A dataclass may have attributes that are no fields. The shell keeps those alive.
+        rest = getattr(self.shell, "__dict__", {}) if dataclasses.is_dataclass(x) else {}
+        extras = [(name, repr(v) if type(v) in _SIMPLE else id(v)) for name, v in rest.items()]
+        self.key = type(x), steps, *extras
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Other) and self.key == other.key
@@ -37,11 +43,12 @@ def _flatten(x: Any, leaves: list[Any]) -> Structure:
         return kind, None, tuple([_flatten(child, leaves) for child in x])
     if kind is dict:
         return kind, tuple(x), tuple([_flatten(child, leaves) for child in x.values()])
-    children = None if isinstance(x, Tensor) else containers._children(x)
+    children = None if isinstance(x, Tensor) else children_of(x)
     if children is None:
         leaves.append(x)
         return None
-    other = _Other(x, tuple(step for step, _ in children))
+    is_bare = isinstance(x, tuple) and not hasattr(x, "_fields")  # torch.Size cannot be emptied
+    other = kind if is_bare else _Other(x, tuple(step for step, _ in children))
     return other, None, tuple([_flatten(child, leaves) for _, child in children])
 
 
@@ -60,7 +67,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     values = [_build(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(keys, values, strict=True))
-    return containers._rebuild(kind.shell, values) if isinstance(kind, _Other) else kind(values)
+    return rebuild(kind.shell, values) if isinstance(kind, _Other) else kind(values)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -79,7 +86,7 @@ def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
         same = isinstance(tree, dict) and tree.keys() == set(keys)
         values = [tree[key] for key in keys] if same else None
     else:
-        found = containers._children(tree)
+        found = children_of(tree)
         values = None if found is None else [child for _, child in found]
     if values is None or len(values) != len(children):
         expected = unflatten(structure, iter(lambda: ..., None))

@@ -18,6 +18,7 @@ from dlbridge.eager.dispatch import NUMBERS, ON_TENSORS
 from dlbridge.eager.errors import TraceError
 from dlbridge.eager.specs import INEXACT
 from dlbridge.errors import MissingPackageError
+from dlbridge.ops._derivatives import CONSTANT
 from dlbridge.ops._indexing import ARRAY, Key, join
 from dlbridge.tracing.graph import Graph, Node, Value
 from dlbridge.tracing.replay import walk
@@ -80,6 +81,8 @@ class Backend:
         result = self.kernels.get(op.name, op.kernel)(self.xp, *operands, **params)
         pairs = zip(result if node.several else [result], node.results, strict=True)
         results = [self.cast(y, value.spec.dtype, example) for y, value in pairs]
+        if op._derivative is CONSTANT and op._kind == "compute":  # the framework cannot know
+            results = [self.kernels["stop_gradient"](self.xp, y) for y in results]
         return results if node.several else results[0]
 
     def replay(self, graph: Graph, arguments: Sequence[Any], kept: dict[Any, Any]) -> Any:
@@ -146,6 +149,10 @@ class _Torch(Backend):
     def dtype(self, dtype: DType) -> Any:
         return getattr(sys.modules["torch"], dtype.name)
 
+    def take(self, x: Any, example: Any) -> Any:
+        with sys.modules["torch"].inference_mode(False):  # a later replay may be differentiated
+            return super().take(x, example)
+
     def number(self, value: Any, dtype: Any, example: Any) -> Any:
         return self.xp.full((), value, dtype=dtype, device=example.device)
 
@@ -181,7 +188,7 @@ class _CuPy(Backend):
     name = "cupy"
 
     def __init__(self) -> None:
-        self.xp, self.kernels = _compat("cupy"), {}
+        self.xp, self.kernels = _compat("cupy"), {"stop_gradient": lambda xp, x: x}
 
     def replay(self, graph: Graph, arguments: Sequence[Any], kept: dict[Any, Any]) -> Any:
         with next(x for x in arguments if backend_of(x) is self).device:

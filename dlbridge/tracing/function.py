@@ -121,6 +121,10 @@ class TracedFunction:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no graphs: they hold the variables of the original."""
+        return TracedFunction, (self._function, self._limit)
+
     def _trace_for(self, call: _Call) -> _Trace:
         settings = scope.current.get().settings
         key = call.structure, tuple(call.signature), settings.device, settings.placement

@@ -8,7 +8,7 @@ from typing import Any
 from dlbridge import ops
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.devices import Device
-from dlbridge.eager import scope
+from dlbridge.eager import scope, writes
 from dlbridge.eager.dispatch import OPS, Op, execute
 from dlbridge.eager.errors import TraceError, describe, describe_call
 from dlbridge.eager.specs import Proxy, Spec, make_proxy, spec_of
@@ -18,12 +18,19 @@ from dlbridge.tracing.graph import Graph, Node, Value
 
 _SHAPED_BY_INDICES = ("getitem", "repeat")
 """The shape of their result depends on values, but not on those of the first operand."""
+_SHARING = ("real", "imag", "to_device", "pack", "unpack")
+"""Not of the kind "view", and yet they may give one."""
 
 
 class Symbolic(Proxy):
-    __slots__ = ("_tracer", "_value")
+    __slots__ = ("_tracer", "_value", "_viewed")
     _tracer: Tracer
     _value: Value
+    _viewed: list[Tensor]
+    """The Variable that it may be a view of."""
+
+    def _parts(self) -> list[Tensor]:
+        return self._viewed
 
     def __repr__(self) -> str:
         return f"Symbolic({describe(self)})"
@@ -41,6 +48,15 @@ def _refuse(x: Any, purpose: str) -> None:
         "on, turned into a number or handed to another library. Choose with xp.where, or pass the "
         "value as a Python number, for which the function is traced anew."
     )
+
+
+def _variables_under(op: Op, operands: tuple[Any, ...]) -> list[Tensor]:
+    """The Variables whose memory the op's results may share."""
+    is_view = op._kind == "view" and len(operands) == 1
+    if not (is_view or op.name in _SHARING):
+        return []
+    parts = (x._parts() if isinstance(x, Symbolic) else [x] for x in operands)
+    return [x for part in parts for x in part if isinstance(x, Variable)]
 
 
 def _frozen(x: Tensor) -> Tensor:
@@ -66,16 +82,22 @@ class Tracer(scope.Interceptor):
         self._variables: dict[Value, Tensor] = {}
         self._constants: dict[Value, Tensor] = {}
         self._known: dict[int, Value] = {}
+        self._stale = False
         self._nodes: list[Node] = []
+        writes.watch(self)
 
-    def _symbol(self, value: Value) -> Symbolic:
+    def before_write(self, target: Tensor) -> None:
+        """Later uses of a captured tensor take a new copy."""
+        self._stale = True
+
+    def _symbol(self, value: Value, viewed: list[Tensor]) -> Symbolic:
         x = make_proxy(Symbolic, value.spec)
-        x._tracer, x._value, x._guard = self, value, _refuse
+        x._tracer, x._value, x._viewed, x._guard = self, value, viewed, _refuse
         return x
 
     def argument(self, spec: Spec) -> Symbolic:
         self._arguments.append(Value(spec))
-        return self._symbol(self._arguments[-1])
+        return self._symbol(self._arguments[-1], [])
 
     def follows(self, x: Tensor) -> bool:
         return isinstance(x, Symbolic | Variable)
@@ -86,6 +108,7 @@ class Tracer(scope.Interceptor):
                 f"{self.name} is being traced, and reads the values of a Variable ({describe(x)}) "
                 "in Python, where a replay would not read them again. Use it in ops only."
             )
+        self.captured.append(weakref.ref(x))
 
     check_read = check_export
 
@@ -94,6 +117,9 @@ class Tracer(scope.Interceptor):
             if x._tracer is not self:
                 _refuse(x, "inspect")
             return x._value
+        if self._stale:
+            self._stale = False
+            self._known = {name: v for name, v in self._known.items() if v in self._variables}
         if serial_of(x) not in self._known:
             value = self._known[serial_of(x)] = Value(spec_of(x))
             if isinstance(x, Variable):
@@ -105,8 +131,6 @@ class Tracer(scope.Interceptor):
 
     def _fold(self, op: Op, operands: tuple[Any, ...], params: Any, device: Device) -> Any:
         self.captured += [weakref.ref(x) for x in operands if isinstance(x, Tensor)]
-        if op._kind == "write":  # so that later uses take a new copy
-            self._known = {name: v for name, v in self._known.items() if v in self._variables}
         return execute(op, operands, params, device)
 
     def _infer(self, op: Op, operands: tuple[Any, ...], params: Any, device: Device) -> Any:
@@ -156,7 +180,11 @@ class Tracer(scope.Interceptor):
         several = isinstance(specs, list)
         values = tuple(map(Value, specs if several else [specs]))
         self._nodes.append(Node(op, inputs, params, device, values, several))
-        return tuple(map(self._symbol, values)) if several else self._symbol(values[0])
+        if op._kind == "write":  # no replay can check what a tape in the function has saved
+            writes.notify(operands[0])
+        viewed = _variables_under(op, operands)
+        symbols = tuple(self._symbol(value, viewed) for value in values)
+        return symbols if several else symbols[0]
 
     def finish(self, outputs: list[Tensor]) -> Graph:
         values = list(map(self._value, outputs))

@@ -1,6 +1,8 @@
 """Tracing and replay."""
 
+import copy
 import tracemalloc
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import torch
 
 import dlbridge as dl
 import dlbridge.ops as xp
-from tests.eager.gates import fail_if_negative
+from tests.eager.gates import fail_if_negative, queue_tiny_ops_too
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -68,7 +70,8 @@ def test_intermediates_are_freed_early(under_a_tape):
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_variables_are_read_and_written_at_each_replay(asynchronous):
+def test_variables_are_read_and_written_at_each_replay(asynchronous, monkeypatch):
+    queue_tiny_ops_too(monkeypatch)
     w = dl.Variable(8.0)
 
     def step(rate):
@@ -83,6 +86,65 @@ def test_variables_are_read_and_written_at_each_replay(asynchronous):
         w.assign(10.0)
         losses.append(traced(np.array(0.25)))
     assert [y.item() for y in losses] == [64, 16, 4, 100] and w.item() == 5 and len(calls) == 1
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w[::-1], xp.real])
+def test_a_write_to_a_variable_that_a_traced_tape_has_saved_is_caught(view):
+    w, other = dl.Variable([1.0, 2.0]), dl.Variable([0.0])
+
+    def step(written):
+        with dl.GradientTape() as tape:
+            loss = xp.square(view(w))
+        written.assign(10.0)
+        return tape.gradient(loss, w)
+
+    assert dl.trace(step)(other).tolist() == [2, 4]
+    with pytest.raises(RuntimeError, match="gradient of square .* written to since"):
+        dl.trace(step)(w)
+
+
+@pytest.mark.parametrize("write", [dl.copy_into, lambda x, values: x.__setitem__(..., values)])
+def test_a_constant_may_change_during_the_trace(write):
+    def f(x):
+        buffer = xp.zeros(2)
+        y = x + buffer
+        write(buffer, np.ones(2))
+        return y + buffer
+
+    assert dl.trace(f)(np.zeros(2)).tolist() == [1, 1]
+
+
+def test_a_trace_does_not_hide_an_export_from_a_tape():
+    with pytest.raises(RuntimeError, match="gradient would be cut"):
+        dl.grad(lambda x: dl.trace(lambda y: y * np.asarray(x))(x))(1.0)
+
+
+def test_arguments_that_are_more_than_their_children():
+    @dataclass
+    class Scaled:
+        x: object
+
+        def __post_init__(self):
+            self.twice = self.x * 2
+
+    f = dl.trace(lambda p: p.x + p.twice)
+    assert [f(Scaled(np.array(x))).item() for x in (1.0, 2.0)] == [3, 6]
+    assert dl.trace(xp.reshape)(np.ones(2), torch.Size([2, 1])).shape == (2, 1)
+
+
+def test_a_copy_of_a_model_replays_with_its_own_variables():
+    class Model:
+        def __init__(self):
+            self.w, self.call = dl.Variable(1.0), dl.trace(self.forward)
+
+        def forward(self, x):
+            return self.w * x
+
+    model, x = Model(), np.array(2.0)
+    model.call(x)
+    twin = copy.deepcopy(model)
+    twin.w.assign(5.0)
+    assert [model.call(x).item(), twin.call(x).item()] == [2, 10]
 
 
 def test_a_traced_function_can_be_differentiated():
@@ -133,6 +195,22 @@ def test_pytorch_differentiates_a_replay():
     np.testing.assert_allclose(w.grad, expected, rtol=1e-5)
     batched = torch.func.vmap(f, (0, None))(torch.tensor(np.stack([x, x])), w)
     assert batched.shape == (2,)
+
+
+def test_pytorch_trains_after_a_replay_in_inference_mode():
+    f, x = dl.trace(lambda x: xp.sum(x * xp.arange(2.0))), torch.ones(2, dtype=torch.float64)
+    with torch.inference_mode():
+        f(x)
+    f(x.requires_grad_()).backward()
+    assert x.grad.tolist() == [0, 1]
+
+
+def test_a_constant_op_is_one_in_other_frameworks_too():
+    double = dl.register_op(
+        "test_double", lambda xp, x: x * 2, rule=lambda x: (x.shape, x.dtype), constant=True
+    )
+    f = dl.trace(lambda x: double(x) * x)
+    assert torch.func.grad(f)(torch.tensor(1.0)).item() == jax.grad(f)(jnp.float32(1)).item() == 2
 
 
 def test_jax_compiles_and_differentiates_a_replay():
