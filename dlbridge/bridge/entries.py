@@ -6,22 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge import _capsule, dtypes
+from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.containers import Columns
 from dlbridge.bridge.crossing import Walk, carry_out
 from dlbridge.bridge.decisions import decide, make_request
 from dlbridge.bridge.delivery import make_copy
+from dlbridge.bridge.literals import read_literal
 from dlbridge.bridge.reading import not_an_array
 from dlbridge.devices import CUDA_MANAGED, HOST_CODES
-from dlbridge.errors import (
-    ArgumentError,
-    CopyRequiredError,
-    RangeError,
-    UnsupportedError,
-    type_name,
-)
-from dlbridge.frameworks.numpy import read_array
+from dlbridge.errors import CopyRequiredError, UnsupportedError, type_name
 
 
 def _to(x: Any, target: object, *arguments: Any) -> Any:
@@ -49,39 +43,20 @@ def _from_dlpack(x: Any, target: object, *arguments: Any) -> Tensor:
     return tensor
 
 
-def _from_python(x: Any, dtype: dtypes.DType | None) -> Tensor:
-    try:
-        array = np.asarray(x)
-        exact = dtype is not None and dtype in dtypes.INTEGERS
-        if dtype is not None and (array.dtype.kind == "O" or (exact and array.dtype.kind == "f")):
-            array = _from_big_numbers(x, dtype)
-    except OverflowError as error:
-        raise RangeError(f"cannot make an array of {dtype}: {error}.") from None
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(f"cannot make an array of this {type_name(x)}: {error}") from None
-    return read_array(array)
-
-
-def _from_big_numbers(x: Any, dtype: dtypes.DType) -> Any:
-    """NumPy makes floats or objects of integers that no one dtype holds; convert each directly."""
-    objects = np.asarray(x, dtype=object)
-    numbers = [value.item() if isinstance(value, np.generic) else value for value in objects.flat]
-    if all(isinstance(value, int | float) for value in numbers):
-        return np.array(numbers, dtype.dtype).reshape(objects.shape)
-    return np.asarray(x)
-
-
 def asarray(
     x: Any, /, *, dtype: object = None, device: object = None, copy: bool | None = None
 ) -> Tensor:
     """A Tensor from an array of any kind, a buffer, Arrow data, a number or nested lists.
 
-    Memory is shared as by `to`. Python numbers become bool, int64, float64 or complex128.
+    Memory is shared as by `to`. Python numbers become bool, int64, float64 or complex128;
+    integers that only uint64 holds become that, and larger ones raise.
 
     >>> dl.asarray([[1, 2], [3, 4]], dtype="int8")
     Tensor([[1, 2],
             [3, 4]], dtype=int8)
     """
+    if type(x) is np.ndarray and device is None:  # the core needs no help with these
+        return _capsule.to(x, "dlbridge", dtype=dtype, copy=copy)  # type: ignore[no-any-return]
     request = make_request("dlbridge", copy, device, dtype, False, None, None)
     tensor = _one_tensor(Walk(request, carry_out), memoryview(x) if type(x) is bytes else x)
     if tensor is not None:
@@ -93,7 +68,7 @@ def asarray(
         )
     # Into aligned memory of our own, which every framework can share. Nothing crosses, so an audit
     # does not count it.
-    built = _from_python(x, request.dtype)
+    built = read_literal(x, request.dtype)
     result: Tensor = make_copy(None, built, decide(built, request._replace(copy=True)))
     return result
 

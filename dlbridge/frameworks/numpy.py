@@ -23,14 +23,14 @@ _REFUSALS = {
 }
 
 
-def _is_masked(kind: type) -> bool:
+def is_masked(kind: type) -> bool:
     return any(base.__name__ == "MaskedArray" for base in kind.__mro__)
 
 
 def _route(kind: type) -> dict[str, Any] | None:
     if issubclass(kind, np.generic):  # not yet an array, even for NumPy
         return {"route": _capsule.ROUTE_PYTHON, "home": None}
-    return None if _is_masked(kind) else {"route": _capsule.ROUTE_NDARRAY}
+    return None if is_masked(kind) else {"route": _capsule.ROUTE_NDARRAY}
 
 
 def read_array(array: Any) -> Tensor:
@@ -53,7 +53,7 @@ def read_scalar(scalar: Any) -> Tensor:
 
 
 def _read(x: Any, consumer: Consumer) -> Tensor:
-    if _is_masked(type(x)):
+    if is_masked(type(x)):
         raise UnsupportedError(
             "cannot exchange a masked array: the mask would be lost. Pass x.filled(value), or "
             "x.data and x.mask side by side."

@@ -1,0 +1,69 @@
+"""Python's numbers and nested lists, as an array. NumPy reads them, and must lose nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dlbridge import dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.errors import ArgumentError, BridgeError, RangeError, UnsupportedError, type_name
+from dlbridge.frameworks.numpy import is_masked, read_array
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def read_literal(x: Any, dtype: dtypes.DType | None) -> Tensor:
+    try:
+        array = np.asarray(x)
+        if _may_have_lost_integers(array, dtype):
+            array = _from_each_number(x, dtype, array)
+    except OverflowError as error:
+        advice = "" if dtype else " Pass dtype='float64' to round them."
+        raise RangeError(f"cannot make an array of {dtype or 'int64'}: {error}.{advice}") from None
+    except BridgeError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"cannot make an array of this {type_name(x)}: {error}") from None
+    if array.dtype.kind == "O" and not array.ndim:
+        raise UnsupportedError(
+            f"cannot make an array of this {type_name(x)}. Pass an array, a number, or lists or "
+            "tuples of them."
+        )
+    if _holds_mask(x, array.ndim):
+        raise UnsupportedError(
+            f"cannot make an array of this {type_name(x)}: the masks of its arrays would be lost. "
+            "Pass x.filled(value) for each."
+        )
+    return read_array(array)
+
+
+def _may_have_lost_integers(array: Any, dtype: dtypes.DType | None) -> bool:
+    """NumPy makes floats or objects of integers that no one dtype holds."""
+    if array.dtype.kind != "f":
+        return bool(array.dtype.kind == "O")
+    if dtype is not None:
+        return dtype in dtypes.INTEGERS
+    return bool(array.dtype == np.float64 and (abs(array) >= _EXACT_IN_FLOAT64).any())
+
+
+def _from_each_number(x: Any, dtype: dtypes.DType | None, otherwise: Any) -> Any:
+    objects = np.asarray(x, dtype=object)
+    numbers = [value.item() if isinstance(value, np.generic) else value for value in objects.flat]
+    if not (numbers and all(isinstance(value, int | float) for value in numbers)):
+        return otherwise
+    if dtype is not None:
+        kind: Any = dtype.dtype
+    elif any(isinstance(value, float) for value in numbers):
+        kind = np.float64
+    else:
+        kind = np.uint64 if min(numbers) >= 0 and max(numbers) >= 2**63 else np.int64
+    return np.array(numbers, kind).reshape(objects.shape)
+
+
+def _holds_mask(x: Any, depth: int) -> bool:
+    """Looks no deeper than the rows. A masked scalar becomes NaN, with NumPy's warning."""
+    if depth > 1 and isinstance(x, list | tuple):
+        return any(_holds_mask(row, depth - 1) for row in x)
+    return type(x) not in (list, tuple) and is_masked(type(x))
