@@ -197,6 +197,16 @@ GETTER(dtype) {
     return interned(&dtypes, dtype_key(DESCRIPTION(MANAGER(self))->dtype), hooks.dtype);
 }
 
+/* NumPy's own functions, and JAX's `asarray`, want more of an array's dtype than ours can be. */
+GETTER(numpy_dtype) {
+    PyObject *dtype = get_dtype(self, NULL);
+    if (dtype)
+        Py_SETREF(dtype, PyObject_GetAttrString(dtype, "_numpy"));
+    if (dtype == Py_None)
+        Py_SETREF(dtype, PyErr_Format(PyExc_AttributeError, "NumPy has no such dtype."));
+    return dtype;
+}
+
 GETTER(device) {
     DLDevice device = DESCRIPTION(MANAGER(self))->device;
     long long key = device.device_id * (1LL << 32) + (uint32_t)device.device_type;
@@ -230,6 +240,7 @@ static PyGetSetDef attributes[] = {
     {"data_ptr", get_data_ptr, NULL, "The address of the first element.", NULL},
     {"readonly", get_readonly, NULL, "Whether the memory must not be written to.", NULL},
     {"__cuda_array_interface__", get_cuda_interface, NULL, NULL, NULL},
+    {"__numpy_dtype__", get_numpy_dtype, NULL, NULL, NULL},
     {"_traits", get_traits, NULL, NULL, NULL},
     {"_first_bit", get_first_bit, NULL, NULL, NULL},
     {"_guard", get_guard, set_guard, NULL, NULL},

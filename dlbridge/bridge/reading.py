@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from dlbridge import _capsule
@@ -74,7 +75,11 @@ def read(x: Any, consumer: Consumer) -> Reading | None:
 
 
 def not_an_array(function: str, x: object) -> NotAnArrayError:
-    return NotAnArrayError(
-        f"{function}() found no array in this {type_name(x)}. To make one from Python numbers, "
-        "lists or bytes, use dl.asarray()."
-    )
+    advice = "To make one from Python numbers, lists or bytes, use dl.asarray()"
+    if isinstance(x, str) and function in ("to", "explain"):
+        advice = f"The array comes first, and then the target: dl.{function}(x, 'torch')"
+    elif not isinstance(x, type) and callable(getattr(x, "state_dict", None)):
+        advice = "Pass its state_dict(), or use dl.as_function to call it from another framework"
+    elif not isinstance(x, (*PLAIN_VALUES, Collection)) and not hasattr(x, "__array__"):
+        advice = "Arrays are found by themselves, and in dicts, lists, tuples and dataclasses"
+    return NotAnArrayError(f"{function}() found no array in this {type_name(x)}. {advice}.")

@@ -22,7 +22,7 @@ def _read(x: Any, consumer: Consumer) -> Reading:
                 f"cannot make a dict of the columns {list(x.columns)}: rename the repeated."
             )
         return dict(x.items())
-    if isinstance(x.dtype, np.dtype):
+    if isinstance(x.dtype, np.dtype) or isinstance(x, pd.arrays.NumpyExtensionArray):
         return read_array(x.to_numpy())
     return read_arrow(pd.Series(x, copy=False), consumer)
 
@@ -30,7 +30,7 @@ def _read(x: Any, consumer: Consumer) -> Reading:
 FRAMEWORK = Framework(
     name="pandas",
     title="pandas",
-    array_types=(pd.Series, pd.DataFrame, pd.Index),
+    array_types=(pd.Series, pd.DataFrame, pd.Index, pd.api.extensions.ExtensionArray),
     from_dlpack=_capsule.as_ndarray,
     read=_read,
 )

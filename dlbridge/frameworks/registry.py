@@ -10,6 +10,8 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, Literal
 
+import numpy as np
+
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.devices import Device, parse_device
@@ -17,6 +19,7 @@ from dlbridge.dtypes import parse_dtype
 from dlbridge.errors import (
     ArgumentError,
     ArgumentTypeError,
+    BridgeError,
     MissingPackageError,
     suggestion,
     type_name,
@@ -114,6 +117,19 @@ def _for_module(module: ModuleType) -> Framework:
     return _modules[module]
 
 
+def _refuse_if_keyword(target: object) -> None:
+    """PyTorch's `Tensor.to` takes a device or a dtype in this place."""
+    for keyword, parse in (("device", parse_device), ("dtype", parse_dtype)):
+        try:
+            parse(target)
+        except BridgeError:
+            continue
+        raise ArgumentError(
+            f"{target!r} is a {keyword}, and the target is a framework. Name both: "
+            f"dl.to(x, 'torch', {keyword}=...)."
+        )
+
+
 def _for_name(spelling: str) -> Framework:
     name = _names.get(spelling.strip().lower())
     if name is not None:
@@ -121,6 +137,7 @@ def _for_name(spelling: str) -> Framework:
     module = sys.modules.get(spelling)
     if module is not None and hasattr(module, "from_dlpack"):
         return _for_module(module)
+    _refuse_if_keyword(spelling)
     nearest = suggestion(spelling, _names)
     raise ArgumentError(
         f"unknown target {spelling!r}.{nearest} The targets are "
@@ -131,6 +148,8 @@ def _for_name(spelling: str) -> Framework:
 def _for_example(example: Any) -> Framework:
     kind = example if isinstance(example, type) else type(example)
     framework = framework_of(kind)
+    if kind is example and issubclass(kind, np.generic):
+        _refuse_if_keyword(example)
     if framework is not None and framework.name not in _SOURCES_ONLY:
         return framework
     if kind is not example and hasattr(example, "__array_namespace__"):
@@ -138,6 +157,7 @@ def _for_example(example: Any) -> Framework:
     package = sys.modules.get(str(kind.__module__).partition(".")[0])
     if package is not None and hasattr(kind, "__dlpack__") and hasattr(package, "from_dlpack"):
         return _for_module(package)
+    _refuse_if_keyword(example)
     raise ArgumentTypeError(
         f"a target is a framework's name, its module or one of its arrays, not a "
         f"{type_name(example)}. The array comes first: dl.to(x, 'torch')."

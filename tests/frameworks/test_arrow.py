@@ -76,7 +76,8 @@ def test_a_table_gives_a_dict(make):
 
 
 def test_series_are_shared():
-    for series in (pd.Series([1, 2]), pd.Series([1, 2], dtype="Int64"), pl.Series([1, 2])):
+    plain, nullable = pd.Series([1, 2]), pd.Series([1, 2], dtype="Int64")
+    for series in (plain, plain.array, nullable, nullable.array, pl.Series([1, 2])):
         assert dl.to(series, "numpy", copy=False).tolist() == [1, 2]
 
 

@@ -76,3 +76,8 @@ def test_several_devices_and_the_public_fallback():
         env={"JAX_NUM_CPU_DEVICES": "2"},
     )
     assert printed.split() == ["from_dlpack", "True", "True"]
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="needs __numpy_dtype__")
+def test_jax_asarray_takes_a_tensor():
+    assert jnp.asarray(dl.asarray([1, 2], dtype="int16")).dtype == np.int16

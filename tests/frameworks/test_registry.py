@@ -113,3 +113,27 @@ def test_a_bad_registration_leaves_no_trace(keywords, message):
         dl.register_framework(name, np.from_dlpack, **keywords)
     with pytest.raises(ValueError, match="unknown target"):
         dl.to(A, name)
+
+
+@pytest.mark.parametrize(
+    ("target", "keyword"),
+    [
+        ("cuda", "device"),
+        (torch.device("cpu"), "device"),
+        ("float32", "dtype"),
+        (np.float32, "dtype"),
+        (torch.float32, "dtype"),
+    ],
+)
+def test_a_device_or_dtype_in_the_targets_place_names_its_keyword(target, keyword):
+    with pytest.raises(dl.BridgeError, match=f"{keyword}="):
+        dl.to(A, target)
+
+
+def test_what_is_no_array_gets_advice_that_fits():
+    with pytest.raises(TypeError, match="array comes first"):
+        dl.to("torch", A)
+    with pytest.raises(TypeError, match="state_dict"):
+        dl.to(torch.nn.Linear(1, 1), "numpy")
+    with pytest.raises(TypeError, match="dataclasses"):
+        dl.to(types.SimpleNamespace(a=A), "torch")
