@@ -58,6 +58,7 @@ def test_out_of_band_is_shared(protect):
 
 
 def test_a_read_only_buffer_stays_protected():
+    pytest.importorskip("torch")
     data, (buffer,) = out_of_band(dl.asarray([1.0, 2.0]))
     back = pickle.loads(data, buffers=[memoryview(bytes(buffer))])
     assert back.readonly and dl.explain(back, "torch").reasons == ("read_only",)

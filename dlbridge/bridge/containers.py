@@ -42,9 +42,7 @@ def rebuild(x: Any, values: list[Any]) -> Any:
     """A container like `x`. Copying keeps what else it has, such as a state_dict's metadata, and
     runs no constructor, which might check or convert the values."""
     if isinstance(x, tuple):
-        if hasattr(x, "_fields"):
-            return tuple.__new__(type(x), values)
-        return type(x)(values)
+        return _rebuild_tuple(x, values)
     if type(x) is list:
         return values
     if isinstance(x, Mapping) and (type(x) in (dict, Columns) or not _copies_deeply_enough(x)):
@@ -60,7 +58,14 @@ def rebuild(x: Any, values: list[Any]) -> Any:
     return result
 
 
-_children, _rebuild = children_of, rebuild  # as dlbridge.pipeline imports them
+def _rebuild_tuple(x: tuple[Any, ...], values: list[Any]) -> Any:
+    try:
+        result = tuple.__new__(type(x), values)
+    except TypeError:  # a type written in C, such as what torch.max returns
+        return type(x)(values)
+    if hasattr(x, "__dict__"):
+        vars(result).update(vars(x))
+    return result
 
 
 def _copies_deeply_enough(x: Mapping[Any, Any]) -> bool:

@@ -32,7 +32,7 @@ class CuPyKernels:
             from array_api_compat import cupy as namespace
         except ImportError as error:
             raise MissingPackageError(
-                "ops on a GPU use CuPy's kernels: pip install 'dlbridge[cupy]'"
+                "ops on a GPU use CuPy's kernels: pip install cupy-cuda13x array-api-compat"
             ) from error
         self.cupy, self.namespace = cupy, namespace
 

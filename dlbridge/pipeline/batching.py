@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge.bridge.containers import _children as children_of
-from dlbridge.bridge.containers import _rebuild as rebuild
+from dlbridge.bridge.containers import children_of, rebuild
 from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.bridge.reading import PLAIN_VALUES
 from dlbridge.dtypes import parse_dtype

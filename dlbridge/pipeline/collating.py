@@ -14,9 +14,7 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.containers import _children as children_of
-from dlbridge.bridge.containers import _rebuild as rebuild
-from dlbridge.bridge.containers import map_leaves
+from dlbridge.bridge.containers import children_of, map_leaves, rebuild
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.decisions import make_request
 from dlbridge.devices import CPU, is_host, parse_device

@@ -103,3 +103,15 @@ def test_a_shared_branch_is_walked_once():
         tree = [tree, tree]
     result = dl.to(tree, "torch")
     assert result[0] is result[1]
+
+
+def test_tuples_with_constructors_of_their_own():
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+    pair = Pair(torch.ones(2), 3)
+    pair.unit = "m"
+    ours, largest, size = dl.to([pair, torch.ones(2, 2).max(0), torch.Size([4])], "numpy")
+    assert (type(ours), type(ours[0]), ours[1], ours.unit) == (Pair, np.ndarray, 3, "m")
+    assert isinstance(largest.values, np.ndarray) and isinstance(size, torch.Size)

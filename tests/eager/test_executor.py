@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import re
 import threading
 import weakref
 
@@ -165,7 +166,7 @@ def test_an_error_poisons_what_depends_on_it_until_it_is_cleared():
     with dl.Context(asynchronous=True) as context:
         bad, line = fail_if_negative(-xp.ones(2)), inspect.currentframe().f_lineno
         worse, fine = bad * 2, xp.ones(2) * 2
-        message = rf"injected\ntest_fail was queued at {__file__}:{line}\."
+        message = rf"injected\ntest_fail was queued at {re.escape(__file__)}:{line}\."
         for surface in (worse.tolist, lambda: np.asarray(bad), context.sync, context.sync):
             with pytest.raises(ZeroDivisionError, match=message):
                 surface()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+import re
 import threading
 
 import numpy as np
@@ -95,7 +96,9 @@ def test_a_queued_failure_names_the_component_and_the_line(device):
         y = fail_if_negative(held(device.pack([-1.0, 1.0]), gate=gate))
         gate.opened.set()
         for surface in (context.sync, device.unpack(y)[1].item):
-            with pytest.raises(ZeroDivisionError, match=rf"component 0 .*\n.*at {__file__}"):
+            with pytest.raises(
+                ZeroDivisionError, match=rf"component 0 .*\n.*at {re.escape(__file__)}"
+            ):
                 surface()
         context.clear_error()
     device.sum(xp.ones(1, device=device))  # waits for the component that did not fail
