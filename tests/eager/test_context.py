@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 
 import numpy as np
@@ -41,7 +42,9 @@ def test_a_context_belongs_to_its_thread_or_task():
         thread = threading.Thread(target=lambda: seen.append(xp.ones(1).device))
         thread.start()
         thread.join()
-    assert seen == ["cpu"] and asyncio.run(both()) == ["cpu:1", "cpu:2"]
+    inherits = getattr(sys.flags, "thread_inherit_context", False)
+    assert seen == ["cpu:3" if inherits else "cpu"]
+    assert asyncio.run(both()) == ["cpu:1", "cpu:2"]
 
 
 def check_policies(device):
