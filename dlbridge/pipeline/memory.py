@@ -18,6 +18,7 @@ from dlbridge.errors import OutOfMemoryError
 
 PAGE = mmap.PAGESIZE
 _ZEROS = 2**20
+_MFD_CLOEXEC = 1
 _LARGE = 2**26
 
 
@@ -44,9 +45,15 @@ def _room_for(size: int) -> Iterator[None]:
         ) from error
 
 
+def _memfd() -> int:
+    """-1 where there is none. From the C library, since conda's Pythons lack `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    return -1 if create is None else int(create(b"dlbridge", _MFD_CLOEXEC))
+
+
 def _create() -> int:
-    with suppress(AttributeError, OSError):
-        return os.memfd_create("dlbridge")
+    if (descriptor := _memfd()) >= 0:
+        return descriptor
     with tempfile.TemporaryFile(prefix="dlbridge") as file:
         return os.dup(file.fileno())
 

@@ -198,7 +198,10 @@ def test_a_killed_worker_is_noticed_while_another_is_busy():
 
 def test_the_fallback_and_then_no_room():
     def without_memfd():
-        del os.memfd_create, os.posix_fallocate
+        from dlbridge.pipeline import memory
+
+        memory._memfd = lambda: -1
+        del os.posix_fallocate
         return full(3)
 
     def with_no_room():
