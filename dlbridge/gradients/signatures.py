@@ -52,11 +52,17 @@ class Signature:
         """For the callee: what it has learnt about the function."""
         self.results: Structure = trees.LEAF
         """The structure of the results, as last seen or inferred."""
+        self.varies = False
+        """Whether that has been another before, so that it may not be that of an earlier call."""
+        self._has_results = False
         self.promised: list[Structure] = []
         """The structures that callers have been told while tracing."""
         self.state_refusal: Callable[[], Exception] | None = None
         """Set by a caller that may give a replay the random state of another run."""
+        self.differentiable = True
+        """Whether the caller has autodiff."""
         self.warns = True
+        """Whether captured parameters are still to be reported."""
         self.forward = Forward(self)
         self._described: dict[Any, Description] = {}
 
@@ -80,8 +86,12 @@ class Signature:
                 arrays, structure = pick(arrays, order), promised
         if structure != self.results:
             self._check_statics(structure)
-        self.results = structure
+        self._note_results(structure)
         return arrays, structure
+
+    def _note_results(self, structure: Structure) -> None:
+        self.varies = self.varies or (self._has_results and structure != self.results)
+        self.results, self._has_results = structure, True
 
     def _check_statics(self, structure: Structure) -> None:
         for value, *_ in trees.statics(structure):
@@ -102,7 +112,7 @@ class Signature:
             description = self._described[key]
         else:
             description = self._describe(constants, operands)
-        self.results = description[1]
+        self._note_results(description[1])
         if self.results not in self.promised:
             self.promised.append(self.results)
         return description

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 from dlbridge.gradients.imports import is_imported
@@ -18,6 +19,16 @@ Structure = tuple[Any, ...]
 
 LEAF: Structure = ("leaf", None, ())
 _PLAIN = (type(None), bool, int, str, bytes)
+_SIGNED_ZEROS = (float, complex)
+
+
+def is_opaque(x: Any) -> bool:
+    """Whether it is neither a plain value, nor a container that is known without asking JAX."""
+    return not (
+        type(x) in (*_PLAIN, *_SIGNED_ZEROS)
+        or isinstance(x, (type, Enum, tuple, list, deque, Mapping))
+        or dataclasses.is_dataclass(x)
+    )
 
 
 def flatten(x: Any, is_leaf: Callable[[Any], object], leaves: list[Any]) -> Structure:
@@ -38,9 +49,9 @@ def flatten(x: Any, is_leaf: Callable[[Any], object], leaves: list[Any]) -> Stru
 
 def _take_apart(x: Any) -> tuple[str, Any, Any]:
     kind = type(x)
-    if kind in _PLAIN or isinstance(x, type):
+    if kind in _PLAIN or isinstance(x, (type, Enum)):
         return "static", (x, kind), ()  # the type tells 1 from True
-    if kind is float:
+    if kind in _SIGNED_ZEROS:
         return "static", (x, kind, x == 0 and str(x)), ()  # and this tells 0.0 from -0.0
     if isinstance(x, tuple) and hasattr(x, "_fields"):
         return "namedtuple", kind, x

@@ -48,12 +48,14 @@ class Dispatcher:
             args, kwargs = trees.unflatten(structure, leaves)
             return self.options.function(*args, **kwargs)
 
-        call = self.bind(signature, pick(leaves, signature.constant_places))
-        trail = Trail()
-        outputs = systems.caller(caller)(call, pick(leaves, signature.operand_places), trail)
+        operands, trail = pick(leaves, signature.operand_places), Trail()
+        constants = pick(leaves, signature.constant_places)
+        call = Call(signature.forward, constants and self._taken(signature, constants, operands))
+        outputs = systems.caller(caller)(call, operands, trail)
         return trees.unflatten(trail.structure or signature.results, outputs)
 
-    def bind(self, signature: Signature, constants: Sequence[Any]) -> Call:
+    def _taken(self, signature: Signature, constants: list[Any], operands: list[Any]) -> list[Any]:
+        """The constants as the callee's arrays."""
         callee = self.options.callee
         if any(array_framework(x) == callee.name and callee.follows(x) for x in constants):
             raise GradientError(
@@ -61,7 +63,8 @@ class Dispatcher:
                 "array that is being traced or differentiated. One call serves one framework's "
                 "gradients: stop that array's gradient, or pass all arrays from one framework."
             )
-        return Call(signature.forward, [callee.constant(x) for x in constants])
+        with callee.scope(operands):  # float64 operands keep these from being rounded
+            return [callee.constant(x) for x in constants]
 
     def resolve(self, structure: Structure, names: tuple[Any, ...]) -> tuple[str, Signature]:
         key: Any = structure, names
@@ -76,7 +79,7 @@ class Dispatcher:
         self._made += 1
         compiles = key is not None and self._made <= _SIGNATURES_COMPILED
         signature = Signature(self.options, structure, constants, len(names), compiles)
-        signature.warns = caller in systems.DIFFERENTIATING
+        signature.differentiable = signature.warns = caller in systems.DIFFERENTIATING
         if key is not None:
             if len(self._known) >= _SIGNATURES_KEPT:  # the first are compiled, so drop the last
                 self._known.popitem()
@@ -158,12 +161,9 @@ def wrap(
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if is_imported("torch"):
-            import torch
+            from dlbridge.gradients.systems.torch_entry import enter
 
-            if torch.compiler.is_dynamo_compiling():
-                from dlbridge.gradients.systems.torch_compile import call_while_compiling
-
-                return call_while_compiling(dispatcher, args, kwargs)
+            return enter(dispatcher, args, kwargs)
         return dispatcher(args, kwargs)
 
     wrapped.__code__ = wrapped.__code__.replace()  # torch.compile limits its graphs for each code

@@ -99,3 +99,10 @@ def test_arguments_are_read_only_and_a_reused_buffer_is_copied():
     with dl.audit() as log:
         dl.wrap(lambda x: (x * 2, (x * 3)[1:]), "numpy")(x)
     assert not log.copies
+
+
+def test_vjp_is_given_the_plain_values_of_its_own_call():
+    scaled = dl.wrap(lambda x: (x * len(x), len(x)), "numpy", vjp=lambda g, y, x: g[0] * y[1])
+    total = lambda a, b: scaled(a)[0].sum() + scaled(b)[0].sum()  # noqa: E731
+    gradients = jax.jit(jax.grad(total, (0, 1)))(np.ones(2, np.float32), np.ones(3, np.float32))
+    assert [g.tolist() for g in gradients] == [[2, 2], [3, 3, 3]]

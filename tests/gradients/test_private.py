@@ -3,8 +3,6 @@
 The frameworks need these names themselves, so each is broken only while its self-test runs.
 """
 
-import pytest
-
 from tests.support import run_python
 
 PRELUDE = """
@@ -40,6 +38,7 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
         assert private.is_legacy_batched is torch._C._functorch.is_legacy_batchedtensor
         assert private.set_grad_enabled is torch._C._set_grad_enabled
         assert private.keeps_graph is torch._C._autograd._get_current_graph_task_keep_graph
+        assert private.grad is private._engine_grad
         assert private.in_forward_mode is private._has_dual_level
         assert private.is_zero_tensor is torch.Tensor._is_zerotensor
         assert private.proxy_mode.func is torch._C._get_dispatch_mode
@@ -60,12 +59,14 @@ def test_pytorch_fallbacks_give_the_same_gradients():
             ("torch._C._set_grad_enabled", lambda on: None),
             ("torch._C._autograd._get_current_graph_task_keep_graph", None),
             ("torch._C._get_dispatch_mode", None),
+            ("torch.autograd.graph._engine_run_backward", None),
             ("torch.autograd.forward_ad._current_level", None),
             ("torch.Tensor._is_zerotensor", lambda x: False),
         )
         assert private.in_transform is private._refuses_plain_function
         assert private.outside_transforms is private._refuse_in_transform
         assert private.set_grad_enabled is torch.set_grad_enabled
+        assert private.grad is private._public_grad
         assert private.in_forward_mode is private._makes_duals
         assert private.proxy_mode is private._public_proxy_mode
         assert private.is_zero_tensor is private._has_no_memory
@@ -87,6 +88,7 @@ def test_pytorch_fallbacks_give_the_same_gradients():
         wrapped, rows = dl.wrap(norm, "torch"), jax.numpy.arange(6.0).reshape(2, 3, 1)
         jax.grad(lambda rows: jax.vmap(wrapped)(rows).sum())(rows)
         assert norm.num_batches_tracked == 2
+        assert jax.grad(jax.grad(dl.wrap(lambda x: x**3, "torch")))(2.0) == 12
     """)
 
 
@@ -115,15 +117,14 @@ def test_pytorch_refuses_only_what_has_no_fallback():
     """)
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_jax_checkpoint_never_gives_the_gradient_of_another_mask(works):
-    run(f"""
+def test_jax_checkpoint_without_its_table_never_gives_the_gradient_of_another_mask():
+    """With the table, this is among the traps."""
+    run("""
         import jax, torch
         table = "jax._src.interpreters.partial_eval.partial_eval_jaxpr_custom_rules"
         class Ignored(dict):
             def __setitem__(self, key, value): pass
-        system = load("jax") if {works} else load("jax", (table, Ignored()))
-        assert system._SAVED_IN_CHECKPOINTS is {works}
+        assert not load("jax", (table, Ignored()))._SAVED_IN_CHECKPOINTS
 
         def step(function):
             y, pullback = jax.vjp(function, x := jax.numpy.ones(64))
@@ -132,7 +133,7 @@ def test_jax_checkpoint_never_gives_the_gradient_of_another_mask(works):
         dropout = dl.wrap(torch.nn.Dropout(0.5), "torch")
         np.testing.assert_array_equal(*step(dropout))
         np.testing.assert_array_equal(*step(jax.checkpoint(dl.wrap(lambda x: 3 * x, "torch"))))
-        with contextlib.nullcontext() if {works} else refused("draws random numbers"):
+        with refused("draws random numbers"):
             np.testing.assert_array_equal(*step(jax.checkpoint(dropout)))
     """)
 

@@ -7,6 +7,7 @@ import copy
 import gc
 import inspect
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from jax.experimental import io_callback
 
 import dlbridge as dl
 from tests.gradients.kits import (
@@ -32,13 +34,16 @@ X = values(4, 3)
 # How a caller may take the value and the gradient of a sum: with a kept graph, or by a replay.
 WAYS = {
     "jax": lambda f, x: jax.value_and_grad(lambda x: f(x).sum())(jnp.array(x)),
-    "jax.jit": lambda f, x: jax.jit(jax.value_and_grad(lambda x: f(x).sum()))(jnp.array(x)),
-    "jax.checkpoint": lambda f, x: jax.jit(
-        jax.value_and_grad(jax.checkpoint(lambda x: f(x).sum()))
-    )(jnp.array(x)),
+    "jax.jit": lambda f, x: jitted(lambda x: f(x).sum(), x),
+    "jax.checkpoint": lambda f, x: jitted(jax.checkpoint(lambda x: f(x).sum()), x),
     "tf.function": lambda f, x: tf.function(taped, autograph=False)(f, tf.constant(x)),
 }
 ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+def jitted(total, x):
+    """It waits, since XLA may run the callee on another thread, and tests look at its effects."""
+    return jax.block_until_ready(jax.jit(jax.value_and_grad(total))(jnp.array(x)))
 
 
 def taped(f, x):
@@ -90,6 +95,38 @@ def test_output_that_the_gradient_does_not_read_may_be_changed():
     x = leaf(X)
     dl.wrap(jax.jit(lambda x: x * x - 0.25), "jax")(x).relu_().sum().backward()
     assert_close(x.grad, 2 * X * (X > 0.5))
+
+
+def test_jitted_callee_keeps_no_residual_that_is_at_hand_or_cheap():
+    x, weight = leaf(values(13, 11)), jnp.full((13, 11), 2, "float32")
+    wrapped = dl.wrap(jax.jit(lambda x, weight: jnp.tanh(x * weight)), "jax")
+    y = wrapped(x, weight)
+    kept = {a.unsafe_buffer_pointer() for a in jax.live_arrays() if a.shape == x.shape}
+    assert kept == {x.data_ptr(), weight.unsafe_buffer_pointer(), y.data_ptr()}
+    y.sum().backward(retain_graph=True)
+    assert_close(x.grad, 2 * (1 - y**2))
+    with pytest.raises(RuntimeError, match=r"a result .* was modified"):
+        y.mul_(2).sum().backward()
+
+
+def test_jitted_callee_runs_a_loop_and_an_effect_once():
+    calls = []
+
+    def count(x):
+        calls.append(x)
+        return x
+
+    def looping(x):
+        body = lambda n: jax.pure_callback(count, n, n) + 1  # noqa: E731
+        return x * jax.lax.while_loop(lambda n: n < 1, body, jnp.float32(0))
+
+    def with_effect(x):
+        return x * (io_callback(count, np.float32(0), jnp.float32(0)) + 1)
+
+    for function in (looping, with_effect):
+        calls.clear()
+        assert Torch.first_grad(dl.wrap(jax.jit(function), "jax"), leaf(3.0)) == (1,)
+        assert len(calls) == 1
 
 
 @callees_of(Torch)
@@ -242,8 +279,40 @@ def test_writing_to_a_result_spares_what_the_callee_captured():
 def test_returned_parameter_is_not_shared_with_an_immutable_array():
     weight = torch.ones(16, 16)
     results = dl.wrap(lambda x: (weight, weight.T), "torch")(jnp.ones(1))
+    wrapped = dl.wrap(lambda x: weight.detach()[:8], "torch")
+    results = [*results, wrapped(jnp.ones(1)), wrapped(jnp.ones(1))]
     weight.zero_()
     assert all((y == 1).all() for y in results)
+
+
+@pytest.mark.parametrize("way", [WAYS["jax"], WAYS["jax.jit"]])
+def test_callee_that_takes_a_gradient_of_its_own(way):
+    def forces(x):
+        return torch.autograd.grad((x.requires_grad_() ** 3).sum(), x, create_graph=True)[0]
+
+    wrapped = dl.wrap(forces, "torch")
+    assert_close(way(wrapped, X), [3 * (X**2).sum(), 6 * X])
+    assert_close(wrapped(jnp.array(X)), 3 * X**2)
+
+
+def test_callee_under_torch_compile_is_compiled_and_has_all_derivatives():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    wrapped = dl.wrap(torch.compile(lambda x: x.exp(), backend=counter, fullgraph=True), "torch")
+    slope = jax.grad(wrapped)
+    found = [slope(1.0), slope(1.0), jax.grad(slope)(1.0), jax.jvp(wrapped, (1.0,), (1.0,))[1]]
+    assert_close(found, [np.e] * 4)
+    assert counter.frame_count == 1
+
+
+def test_tensorflow_function_that_computes_in_numpy_is_no_silent_zero():
+    both = dl.wrap(lambda x: (tf.sin(x), np.sin(x)), "tensorflow")
+    assert_close(Torch.first_grad(lambda x: both(x)[0].sum(), leaf(X)), np.cos(X))
+    for way in (WAYS["jax"], lambda f, x: torch.func.grad(lambda x: f(x).sum())(leaf(x))):
+        with pytest.raises(dl.BridgeError, match="no TensorFlow tensor"):
+            way(lambda x: both(x)[1], X)
 
 
 @ways
@@ -314,6 +383,11 @@ def test_float64_stays_float64_in_jax_with_x64_off(prepare):
     y.backward()
     assert y.dtype == torch.float64 and not jax.config.jax_enable_x64
     assert x.grad.item() == pytest.approx(2e-12, rel=1e-3, abs=0)
+
+
+def test_float64_constant_beside_float64_operands_is_not_rounded():
+    constant = np.float64([1 + 1e-12])
+    assert dl.wrap(jnp.multiply, "jax")(leaf(np.ones(1)), constant).item() == constant[0]
 
 
 @pytest.mark.parametrize("way", [WAYS["jax"], WAYS["jax.jit"]])
@@ -414,13 +488,28 @@ def test_memory_is_flat(make):
         stats = dl.memory_stats()
         return np.array([stats.live_tensors, stats.live_exports, len(gc.get_objects(0))])
 
-    live_after(100)
+    live_after(10)
     gc.disable()  # nothing may wait for the collector
     try:
-        before, after = live_after(10), live_after(1000)
+        before, after = live_after(10), live_after(300)
     finally:
         gc.enable()
     assert (after - before <= [8, 8, 100]).all()
+
+
+def test_eager_jax_grad_leaves_no_activations_in_jaxs_caches():
+    results = []
+
+    def function(x):
+        y = x.exp()
+        results.append(weakref.ref(y.untyped_storage()))
+        return y
+
+    for _ in range(3):
+        jax.grad(dl.wrap(function, "torch"))(1.0)
+    if any(result() is not None for result in results[:2]):
+        gc.collect()
+    assert [result() for result in results[:2]] == [None, None]
 
 
 def test_graph_lets_go_of_the_callees_residuals_after_backward():

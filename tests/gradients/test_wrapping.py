@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 from types import SimpleNamespace
 
 import jax
@@ -157,10 +158,10 @@ def test_torch_is_imported_after_wrapping_and_dynamo_never_reads_sys_modules():
     """Dynamo walks each dict that it reads, and fails if a thread or a finalizer changes it."""
     run_python("""
         import sys
-        double = dl.wrap(lambda x, dtype: x * 2, "numpy")
-        assert double(np.ones(1), 1j) == 2 and not {"torch", "jax"} & set(sys.modules)
+        double = dl.wrap(lambda x: x * 2, "numpy")
+        assert double(np.ones(1)) == 2 and not {"torch", "jax"} & set(sys.modules)
         import torch
-        report = torch._dynamo.explain(lambda x: double(x, torch.float32))(torch.ones(1))
+        report = torch._dynamo.explain(lambda x: double(x))(torch.ones(1))
         assert (report.graph_count, report.graph_break_count) == (1, 0)
         read = [guard.name for guard in report.out_guards]
         assert any("trees" in name for name in read)
@@ -173,6 +174,45 @@ def test_torch_compile_does_not_freeze_a_jax_argument():
     wrapped = dl.wrap(lambda x, c: x * c, "jax")
     run = torch.compile(lambda x, c: wrapped(x, c), backend="aot_eager")
     assert [run(torch.ones(1), jnp.full(1, c)).item() for c in (2.0, 3.0)] == [2, 3]
+
+
+def test_torch_compile_tells_other_arguments_apart():
+    wrapped = dl.wrap(lambda x, c: c(x) if callable(c) else x * abs(getattr(c, "value", c)), "jax")
+    closures = [lambda x, scale=scale: x * scale for scale in (2, 3)]
+    for whole, cases in [(True, [enum.Enum("Size", {"two": 2}).two, 3j]), (False, closures)]:
+        torch.compiler.reset()
+        run = torch.compile(lambda x, c: wrapped(x, c), backend="eager", fullgraph=whole)
+        assert [run(torch.ones(1), c).item() for c in cases] == [2, 3]
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"bind other objects before dl\.wrap"):
+        torch.compile(wrapped, backend="eager", fullgraph=True)(torch.ones(1), closures[0])
+
+
+def test_dynamo_stays_out_of_a_call_and_a_backward_pass_that_break_the_graph():
+    traced = []
+
+    def triple(x):
+        traced.append(torch.compiler.is_dynamo_compiling())
+        return x * 3
+
+    boxed = dl.wrap(lambda box: triple(box.content), "numpy", vjp=lambda g, y, _: Box(triple(g)))
+    in_torch = dl.wrap(triple, "torch")
+
+    def step(x, other):
+        boxed(Box(x)).backward()
+        return in_torch(other)
+
+    torch.compiler.reset()
+    x = torch.ones(1, requires_grad=True)
+    assert isinstance(torch.compile(step, backend="eager")(x, jnp.ones(1)), jax.Array)
+    assert x.grad == 3 and traced == [False] * 3
+
+
+def test_graph_from_another_process_is_refused_by_name():
+    from dlbridge.gradients.systems import torch_compile  # noqa: F401
+
+    with pytest.raises(dl.BridgeError, match="wrapped in another process"):
+        torch.ops.dlbridge.call("call_0", [torch.ones(1)], [1], [1], [0])
 
 
 @pytest.mark.parametrize(

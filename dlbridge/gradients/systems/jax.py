@@ -68,13 +68,21 @@ def _restricted(
     return restricted
 
 
+def _compiles(program: Program) -> bool:
+    """Only a jitted function is known to be traceable, and to read no Python state."""
+    signature = program.signature
+    if "jitted" not in signature.notes:  # a protocol, and slow to ask
+        signature.notes["jitted"] = isinstance(signature.options.function, jax.stages.Wrapped)
+    return bool(signature.compiles and signature.notes["jitted"])
+
+
 def _evaluate(program: Program, constants: Arrays, *operands: Any) -> Any:
     outputs, structure = program.evaluate(constants, *operands)
     return outputs, _Static(structure)
 
 
 def _linearize(program: Program, wrt: Places, constants: Arrays, *operands: Any) -> Any:
-    """The outputs, the residuals that are not operands, and what `_transpose` needs besides."""
+    """The outputs, the residuals that are new arrays, and what `_transpose` needs besides."""
 
     def function(*chosen: Any) -> Any:
         outputs, structure = program.evaluate(constants, *place(chosen, wrt, operands))
@@ -82,23 +90,26 @@ def _linearize(program: Program, wrt: Places, constants: Arrays, *operands: Any)
         rest = [None if index in of else x for index, x in enumerate(outputs)]
         return {index: outputs[index] for index in of}, (rest, _Static(structure))
 
-    inexact, linear, (rest, structure) = jax.linearize(function, *pick(operands, wrt), has_aux=True)
+    chosen = pick(operands, wrt)
+    lean = jax_compiled.with_fewer_residuals(function, chosen) if _compiles(program) else function
+    inexact, linear, (rest, structure) = jax.linearize(lean, *chosen, has_aux=True)
     residuals, treedef = jax.tree.flatten(linear)
-    # XLA would copy an operand that is returned.
-    places = {id(x): index for index, x in enumerate(operands)}
-    sources = [places.get(id(x)) for x in residuals]
-    own = [x for x, source in zip(residuals, sources, strict=True) if source is None]
     outputs = [inexact.get(index, x) for index, x in enumerate(rest)]
+    # XLA would copy an array that it is given and returns, or returns twice.
+    at_hand = [*operands, *constants, *outputs]
+    known = set(map(id, at_hand))
+    own = list({id(x): x for x in residuals if id(x) not in known}.values())
+    places = {id(x): index for index, x in reversed(list(enumerate([*at_hand, *own])))}
+    sources = [places[id(x)] for x in residuals]
     return outputs, own, _Static((structure.value, treedef, sources, wrt))
 
 
-def _transpose(of: Places, plan: _Static, own: Arrays, operands: Arrays, cotangents: Arrays) -> Any:
+def _transpose(of: Places, plan: _Static, arrays: Arrays, cotangents: Arrays) -> Any:
     """Unlike the pullback of `jax.vjp`, this needs no zeros for the other outputs. Those would
     make NaN of the gradient wherever an unused output has an infinite slope."""
     _, treedef, sources, wrt = plan.value
-    rest = iter(own)
-    linear = treedef.unflatten([next(rest) if i is None else operands[i] for i in sources])
-    transposed = jax.linear_transpose(lambda *t: pick(linear(*t), of), *pick(operands, wrt))
+    linear = treedef.unflatten(pick(arrays, sources))
+    transposed = jax.linear_transpose(lambda *t: pick(linear(*t), of), *pick(arrays, wrt))
     return _conjugated(transposed(_conjugated(cotangents)))
 
 
@@ -137,18 +148,11 @@ class JaxCallee(Callee):
                 return scope
         return nullcontext()
 
-    def _compiles(self, program: Program) -> bool:
-        """Only a jitted function is known to be traceable, and to read no Python state."""
-        signature = program.signature
-        if "jitted" not in signature.notes:  # a protocol, and slow to ask
-            signature.notes["jitted"] = isinstance(signature.options.function, jax.stages.Wrapped)
-        return bool(signature.compiles and signature.notes["jitted"])
-
     def _prepared(self, program: Program, function: Callable[..., Any], *arguments: Any) -> Any:
         key = function, arguments
         if key not in program.notes:
             bound = partial(function, program, *arguments)
-            program.notes[key] = jax.jit(bound) if self._compiles(program) else bound
+            program.notes[key] = jax.jit(bound) if _compiles(program) else bound
         return program.notes[key]
 
     def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
@@ -159,17 +163,19 @@ class JaxCallee(Callee):
 
     def keep(self, program: Program, constants: Arrays, operands: Arrays, wrt: Places) -> Recorded:
         outputs, own, plan = self._prepared(program, _linearize, wrt)(constants, *operands)
-        compiles = self._compiles(program)
+        compiles = _compiles(program)
         if not compiles:  # one computation for each residual, which reading does not wait for
             jax.block_until_ready(own)
         transpose = _compiled_transpose if compiles else _transpose
+        arrays = [*operands, *constants, *outputs, *own]
 
         def pull(of: Places, cotangents: Arrays) -> list[Any]:
             cotangents = list(map(self.cast, cotangents, pick(outputs, of)))
-            return list(transpose(of, plan, own, operands, cotangents))
+            return list(transpose(of, plan, arrays, cotangents))
 
         def reads(index: int) -> bool:
-            pointers = {x.unsafe_buffer_pointer() for x in own if isinstance(x, jax.Array)}
+            made = [arrays[i] for i in plan.value[2] if i >= len(operands) + len(constants)]
+            pointers = {x.unsafe_buffer_pointer() for x in made if isinstance(x, jax.Array)}
             return outputs[index].unsafe_buffer_pointer() in pointers
 
         return outputs, plan.value[0], Pullback(pull, operands, reads)
@@ -245,10 +251,18 @@ class _Link:
     """Joins a binding of the primitive to its evaluation, if that happens before `bind` returns.
 
     An equation that was staged may be evaluated later, many times, and must not use it then.
+
+    JAX caches the parameters of thousands of bindings, and holds weakly only those that can be
+    called. Were this not one, each eager `jax.grad` would leave its activations in that cache.
     """
 
     def __init__(self, trail: Trail | None = None, pullback: Pullback | None = None) -> None:
         self.trail, self.pullback = trail, pullback
+
+    def __call__(self, call: Call, operands: Arrays) -> list[Any]:
+        if self.trail is None and call.program.is_forward:  # staged, and evaluated without XLA
+            return call.run_traced(operands, call.specs(_specs(operands)))
+        return call.run(operands, self.trail or Trail())
 
     def __repr__(self) -> str:
         return "..."
@@ -283,11 +297,7 @@ def _specs(avals: Arrays) -> list[Spec]:
 
 def _run(*operands: Any, call: Call, link: _Link) -> list[Any]:
     operands = tuple(x if isinstance(x, jax.Array) else jnp.asarray(x) for x in operands)
-    if link.trail is None and call.program.is_forward:  # staged, and evaluated without XLA
-        outputs = call.run_traced(operands, call.specs(_specs(operands)))
-    else:
-        outputs = call.run(operands, link.trail or Trail())
-    return [to(x, "jax") for x in outputs]
+    return [to(x, "jax") for x in link(call, operands)]
 
 
 def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:

@@ -1,4 +1,5 @@
-"""What JAX needs only while it traces or compiles: the callback from XLA, and symbolic sizes."""
+"""What JAX needs only while it traces or compiles: the callback from XLA, the choice of
+residuals, and symbolic sizes."""
 
 from __future__ import annotations
 
@@ -125,6 +126,34 @@ def save_in_checkpoints(primitive: Any) -> bool:
     if works:
         _never_rematerialize(primitive)
     return works
+
+
+_CHEAP = ("add", "sub", "mul", "neg", "integer_pow", "broadcast_in_dim", "reshape", "transpose")
+_CALLS = ("jit", "pjit", "custom_jvp_call")
+
+
+def with_fewer_residuals(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Leaves cheap steps to the backward pass, where XLA fuses them. JAX would keep both `y` and
+    `1 - y` for `tanh`, and filling a large new buffer costs more than `tanh` itself."""
+    traced = jax.make_jaxpr(function)(*arguments)
+    if traced.effects or not _is_straight(traced):
+        return function
+    return jax.checkpoint(function, prevent_cse=False, policy=_is_worth_keeping)
+
+
+def _is_worth_keeping(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """To repeat a step on two arrays, both would have to be kept."""
+    return primitive.name not in _CHEAP or sum(bool(aval.shape) for aval in avals) > 1
+
+
+def _is_straight(jaxpr: Any) -> bool:
+    """Whether it has no loop or the like, which `jax.checkpoint` may repeat despite its policy."""
+    return all(
+        equation.primitive.name in _CALLS and _is_straight(inner)
+        for equation in jaxpr.eqns
+        for inner in jax.tree.leaves(list(equation.params.values()))
+        if hasattr(inner, "eqns")
+    )
 
 
 class Symbols:

@@ -98,7 +98,7 @@ class PlainCallee(Callee):
     def vjp(
         self, program: Vjp, constants: Arrays, operands: Arrays, cotangents: Arrays
     ) -> list[Any]:
-        structure = program.signature.results
+        structure = None if program.signature.varies else program.signature.results
         gradients = self._pull(
             program.parent, constants, operands, structure, program.wrt, program.of, cotangents
         )
@@ -109,7 +109,7 @@ class PlainCallee(Callee):
         replay: Program,
         constants: Arrays,
         residuals: Arrays,
-        structure: Structure,
+        structure: Structure | None,
         wrt: Places,
         of: Places,
         cotangents: Arrays,
@@ -126,10 +126,10 @@ class PlainCallee(Callee):
             return [g.sum(0) if i in replay.shared else g for i, g in zip(wrt, rows, strict=True)]
 
         signature = replay.signature
-        operands, results = (
-            residuals[: signature.operand_count],
-            residuals[signature.operand_count :],
-        )
+        count = signature.operand_count
+        operands, results = residuals[:count], residuals[count:]
+        if structure is None:  # only the function can tell the values in it that are no arrays
+            structure = signature.invoke(constants, operands)[1]
         filled = place(cotangents, of, results)
         filled = [x if index in of else self.xp.zeros_like(x) for index, x in enumerate(filled)]
         args, kwargs = signature.arguments(constants, operands)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,9 +13,10 @@ import tensorflow as tf
 from dlbridge._capsule import to
 from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes
-from dlbridge.gradients.errors import GradientError, OutputError
+from dlbridge.gradients.errors import GradientError, NoDerivativeError, OutputError
 from dlbridge.gradients.programs import Call, Outputs, Places, Trail, pick, place
 from dlbridge.gradients.shapes import Description, Spec
+from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 from dlbridge.gradients.systems.tensorflow_private import is_for_xla, paused, resumed, tapes
 
@@ -87,6 +89,10 @@ def _able_to_record() -> Iterator[None]:
         yield
 
 
+_converted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""Results that were another framework's. TensorFlow alone lets NumPy read what a tape watches."""
+
+
 class TensorFlowCallee(Callee):
     name = "tensorflow"
     xp = tf
@@ -101,9 +107,13 @@ class TensorFlowCallee(Callee):
     def adopt(self, results: list[Any]) -> list[Any]:
         values = [x.value if _is_keras_variable(x) else x for x in results]
         # The caller may write to a result, and reading a variable gives its own memory.
-        return super().adopt(
+        adopted = super().adopt(
             [tf.raw_ops.DeepCopy(x=x) if isinstance(x, tf.Variable) else _dense(x) for x in values]
         )
+        for x, y in zip(values, adopted, strict=True):
+            if array_framework(x) != self.name:
+                _converted[id(y)] = y
+        return adopted
 
     def cast(self, x: Any, like: Any) -> Any:
         return x if x.dtype == like.dtype else tf.cast(x, like.dtype)
@@ -174,6 +184,12 @@ class TensorFlowCallee(Callee):
 
         def pull(of: Places, cotangents: Arrays) -> list[Any]:
             targets = pick(outputs, of)
+            if all(id(y) in _converted for y in targets):
+                raise NoDerivativeError(
+                    "cannot differentiate a result of a wrapped TensorFlow function that is no "
+                    "TensorFlow tensor: its tape has not seen how that was made. Compute it with "
+                    "TensorFlow's ops, or use dl.wrap(..., 'numpy', vjp=)."
+                )
             found = tape.gradient(targets, sources, list(map(self.cast, cotangents, targets)))
             pairs = zip(found, sources, strict=True)
             return [tf.zeros_like(x) if g is None else _dense(g) for g, x in pairs]

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd import forward_ad
 
 from dlbridge._capsule import to
-from dlbridge.gradients import shapes, sharing
+from dlbridge.gradients import sharing
 from dlbridge.gradients.errors import NoDerivativeError
 from dlbridge.gradients.programs import (
     Call,
+    Forward,
     Outputs,
     Places,
     Program,
+    Replay,
     Trail,
+    Vjp,
     overwritten_error,
     pick,
     place,
@@ -74,6 +77,12 @@ def _check_differentiable(gradients: Arrays) -> None:
         )
 
 
+def _stance(program: Program) -> AbstractContextManager[None]:
+    """Only the function itself and its first gradient may use what `torch.compile` has made."""
+    first = type(program.parent) is Replay if type(program) is Vjp else type(program) is Forward
+    return nullcontext() if first else torch_guards.uncompiled
+
+
 class TorchCallee(Callee):
     name = "torch"
     xp = torch
@@ -88,8 +97,7 @@ class TorchCallee(Callee):
     def adopt(self, results: list[Any]) -> list[Any]:
         for index in range(len(results)):
             if isinstance(results[index], torch.Tensor) and torch_guards.is_state(results, index):
-                sharing.note_copy("requested", shapes.spec_of(results[index]), "torch")
-                results[index] = results[index].clone()
+                results[index] = torch_guards.own_copy(results[index])
         return super().adopt(results)
 
     def cast(self, x: Any, like: Any) -> Any:
@@ -121,11 +129,13 @@ class TorchCallee(Callee):
         return torch_guards.rerun(signature, constants, operands, None)
 
     def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
-        outputs, structure = program.evaluate(constants, *operands)
+        with _stance(program):
+            outputs, structure = program.evaluate(constants, *operands)
         return [x.detach() if x.requires_grad else x for x in outputs], structure
 
     def keep(self, program: Program, constants: Arrays, operands: Arrays, wrt: Places) -> Recorded:
-        outputs, structure, pullback = super().keep(program, constants, operands, wrt)
+        with _stance(program):
+            outputs, structure, pullback = super().keep(program, constants, operands, wrt)
         return [x.detach() for x in outputs], structure, pullback
 
     def record(self, function: Function, operands: Arrays, wrt: Places) -> Recorded:
@@ -142,14 +152,7 @@ class TorchCallee(Callee):
             found = [None] * len(sources)
             if live:
                 targets, seeds = zip(*live, strict=True)
-                found = torch.autograd.grad(
-                    targets,
-                    sources,
-                    seeds,
-                    retain_graph=True,
-                    create_graph=nested,
-                    allow_unused=True,
-                )
+                found = torch_private.grad(targets, seeds, tuple(sources), nested)
             gradients = list(map(_dense, found, sources))
             if nested:
                 _check_differentiable(gradients)
@@ -296,6 +299,10 @@ def _residuals(ctx: Any, saved: Arrays) -> list[Any]:
 
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    if torch.compiler.is_dynamo_compiling():  # `backward` was called from compiled code
+        from dlbridge.gradients.systems.torch_compile import untraced
+
+        return untraced(_backward, ctx, *cotangents)  # type: ignore[no-any-return]
     saved = ctx.saved_tensors
     of = tuple([index for index in ctx.of if cotangents[index] is not None])
     wrt = ctx.wrt or tuple(i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
@@ -309,8 +316,9 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         if any(ctx.pullback.reads(index) for index in _overwritten(ctx)):
             raise overwritten_error(ctx.call, "a result")
         seeds = [_readable(x) for x in seeds]
-        pulled = ctx.call.pull(ctx.pullback, of, seeds)
-        gradients = sharing.unaliased(pulled, [*seeds, *[x for x, _ in ctx.watched]], "torch")
+        with torch_guards.turn_given_up():
+            pulled = ctx.call.pull(ctx.pullback, of, seeds)
+            gradients = sharing.unaliased(pulled, [*seeds, *[x for x, _ in ctx.watched]], "torch")
     if ctx.pullback is not None and not torch_private.keeps_graph():
         ctx.pullback = ctx.watched = None  # as PyTorch frees what was saved
     return None, None, *place(gradients, wrt, nothing)

@@ -7,7 +7,7 @@ on fake tensors, and puts the operator into the graph for the call and for each 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from dlbridge import dtypes
 from dlbridge._capsule import to
+from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes, sharing, systems, trees
 from dlbridge.gradients.programs import Call, Trail
 from dlbridge.gradients.shapes import Spec
 from dlbridge.gradients.systems import torch_guards, torch_private
-from dlbridge.gradients.trees import Structure
+from dlbridge.gradients.trees import Structure, is_opaque
 from dlbridge.gradients.wrapping import Dispatcher
 
 _calls: dict[str, Call] = {}
@@ -55,6 +56,11 @@ def _specs(operands: Sequence[Any]) -> list[Spec]:
     schema="(str key, Tensor[] operands, SymInt[] sizes, int[] ranks, int[] dtypes) -> Tensor[]",
 )
 def _operator(key: str, operands: list[Any], *layout: list[int]) -> list[Any]:
+    if key not in _calls:
+        raise UnsupportedError(
+            "this graph calls a function that was wrapped in another process, and holds only a "
+            "key to it. Export or trace it again in this one."
+        )
     operands = [x.detach() for x in operands]
     expected = _unpacked(*layout)
     with torch_guards.turn_given_up():
@@ -91,25 +97,26 @@ def staged(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(_operator(_key_of(call), list(operands), sizes, ranks, keys))
 
 
-def _is_array(x: Any) -> bool:
-    return not isinstance(x, (int, float)) and (
-        isinstance(x, (torch.Tensor, np.ndarray)) or hasattr(x, "__dlpack__")
+def _is_foreign(x: Any) -> bool:
+    return not isinstance(x, torch.Tensor) and (
+        isinstance(x, np.ndarray) or hasattr(type(x), "__dlpack__")
     )
 
 
 def _specialized(arguments: Any) -> Any:
     """With its value for each number that Dynamo has made symbolic."""
     leaves: list[Any] = []
-    structure = trees.flatten(arguments, lambda x: type(x) in (int, float) or _is_array(x), leaves)
-    return trees.unflatten(structure, [x if _is_array(x) else guard_scalar(x) for x in leaves])
+    structure = trees.flatten(arguments, lambda x: type(x) in (int, float) or is_opaque(x), leaves)
+    return trees.unflatten(structure, [x if is_opaque(x) else guard_scalar(x) for x in leaves])
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="a wrapped function was given an array that is no PyTorch tensor, and a graph would "
-    "keep that one for all later calls. Convert it outside the compiled code, with dl.to."
+    reason="a graph can hold a wrapped call only if its arguments are PyTorch tensors and plain "
+    "values, such as numbers and strings. Convert other arrays outside the compiled code, with "
+    "dl.to, and bind other objects before dl.wrap, with functools.partial."
 )
-def _outside_the_graph(dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
-    return dispatcher(args, kwargs)
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -128,12 +135,17 @@ def _apply(key: str, *operands: Any) -> list[Any]:
 
 
 def call_while_compiling(dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
-    if dispatcher.options.callee.name == "torch":
-        return dispatcher.options.function(*args, **kwargs)
+    """A graph would keep any object but a tensor for all later calls. Dynamo does not even tell
+    two closures of one function apart."""
     leaves: list[Any] = []
-    structure = trees.flatten(_specialized((args, kwargs)), _is_array, leaves)
+    if dispatcher.options.callee.name == "torch":
+        trees.flatten((args, kwargs), is_opaque, leaves)
+        if not any(_is_foreign(x) for x in leaves):
+            return dispatcher.options.function(*args, **kwargs)
+        return untraced(dispatcher, args, kwargs)
+    structure = trees.flatten(_specialized((args, kwargs)), is_opaque, leaves)
     if not (leaves and all(isinstance(x, torch.Tensor) for x in leaves)):
-        return _outside_the_graph(dispatcher, args, kwargs)
+        return untraced(dispatcher, args, kwargs)
     key = _register(dispatcher.name, structure, len(leaves))
     outputs = _apply(key, *leaves)
     return trees.unflatten(getattr(_structures, key), outputs)

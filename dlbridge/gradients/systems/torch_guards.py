@@ -6,7 +6,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +16,7 @@ from dlbridge import dtypes
 from dlbridge._capsule import to
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.errors import GradientError
+from dlbridge.gradients.imports import is_imported
 from dlbridge.gradients.programs import Outputs
 from dlbridge.gradients.systems import torch_private
 from dlbridge.gradients.systems.private import alone
@@ -70,6 +71,33 @@ def _pause() -> Iterator[None]:
         yield
     finally:
         _turn.__enter__()
+
+
+class _Uncompiled:
+    """Sets `torch.compile` aside. Compiled code has first derivatives in reverse mode only, and
+    Dynamo gives up for good on a function that it first meets under a dispatch mode.
+
+    The stance is one for all threads, so the first to come sets it and the last puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users and is_imported("torch._dynamo"):
+                with suppress(RuntimeError):  # refused inside compiled code
+                    self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+uncompiled = _Uncompiled()
 
 
 # Random numbers.
@@ -156,6 +184,11 @@ def is_state(results: list[Any], index: int) -> bool:
     return sharing.is_held([results[index]._base], 0, by=1)
 
 
+def own_copy(x: Any) -> Any:
+    sharing.note_copy("requested", shapes.spec_of(x), "torch")
+    return x.clone()
+
+
 # Writes to the arguments.
 
 
@@ -171,7 +204,8 @@ def _address(x: Any) -> int:
 
 
 class _Watch(torch_private.DispatchMode):  # type: ignore[misc]
-    """Stops a write to the operands before it happens. Too slow for more than the first run."""
+    """Stops a write to the operands before it happens, and notes which memory is new. Too slow
+    for more than the first run."""
 
     supports_higher_order_operators = True
 
@@ -179,6 +213,7 @@ class _Watch(torch_private.DispatchMode):  # type: ignore[misc]
         super().__init__()
         self.buffers = buffers
         self.addresses = set(map(_address, operands)) - {0}
+        self.new: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -193,11 +228,25 @@ class _Watch(torch_private.DispatchMode):  # type: ignore[misc]
                 if _address(value) in self.addresses:
                     raise _WouldWriteError
                 self.buffers.add_statistic(value)
-            elif parameter.alias_info is not None and parameter.alias_info.is_write:
-                for x in value if isinstance(value, list | tuple) else [value]:
-                    if isinstance(x, torch.Tensor) and _address(x) in self.addresses:
-                        raise _WouldWriteError
-        return op(*args, **kwargs)
+            elif _is_written(parameter) and _addresses([value]) & self.addresses:
+                raise _WouldWriteError
+        result = op(*args, **kwargs)
+        self.new |= _addresses([result]) - _addresses([*args, *kwargs.values()])
+        return result
+
+    def older(self, results: Arrays) -> list[int]:
+        """The results on memory that is neither new nor an operand, as `weight.detach()` is."""
+        known = {0, *self.new, *self.addresses}
+        return [index for index, y in enumerate(results) if _address(y) not in known]
+
+
+def _is_written(parameter: Any) -> bool:
+    return parameter.alias_info is not None and parameter.alias_info.is_write
+
+
+def _addresses(values: Sequence[Any]) -> set[int]:
+    flat = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
+    return {_address(x) for x in flat if isinstance(x, torch.Tensor)}
 
 
 def _is_refused_write(error: BaseException) -> bool:
@@ -244,7 +293,7 @@ def _invoke_watched(
 ) -> Outputs:
     state = None if in_transform() else _random_state()
     try:
-        with Buffers(signature) as buffers, _Watch(operands, buffers):
+        with uncompiled, Buffers(signature) as buffers, _Watch(operands, buffers) as watch:
             outputs = signature.invoke(constants, operands)
             if lasts:
                 buffers.accept()
@@ -252,6 +301,7 @@ def _invoke_watched(
         if state is not None:
             _set_random_state(state)
         raise
+    signature.notes["older"] = watch.older(outputs[0])
     return outputs
 
 
@@ -273,11 +323,23 @@ def nodes(outputs: Arrays, boundary: Arrays = ()) -> Iterator[Any]:
 def _invoke_checked(
     signature: Signature, constants: Arrays, operands: Arrays, lasts: bool
 ) -> Outputs:
-    """Looks for parameters in the graph of the first run."""
-    if not signature.warns or signature.notes.get("checked"):
-        return _invoke(signature, constants, operands, lasts)
-    with torch.enable_grad():
+    """With gradients on if the caller has any: the function may take some of its own, such as
+    the forces from an energy."""
+    enabled = torch.is_grad_enabled()
+    torch_private.set_grad_enabled(enabled or signature.differentiable)
+    try:
         outputs, structure = _invoke(signature, constants, operands, lasts)
+    finally:
+        torch_private.set_grad_enabled(enabled)
+    if signature.warns and not signature.notes.get("checked"):
+        _look_for_parameters(signature, operands, outputs)
+    for index in signature.notes.get("older", ()):
+        if index < len(outputs):
+            outputs[index] = own_copy(outputs[index])
+    return outputs, structure
+
+
+def _look_for_parameters(signature: Signature, operands: Arrays, outputs: Arrays) -> None:
     own = [_unwrap(x) for x in operands]
     graph = nodes([_unwrap(y) for y in outputs], own)
     leaves = [node.variable for node in graph if hasattr(node, "variable")]
@@ -286,7 +348,6 @@ def _invoke_checked(
         "To train a module, use dl.as_function. To keep it fixed, call .requires_grad_(False)",
     )
     signature.notes["checked"] = True
-    return outputs, structure
 
 
 def first_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:

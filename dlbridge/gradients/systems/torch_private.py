@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from dlbridge.gradients.systems.private import checked, missing, passes_alone
 
@@ -95,6 +96,42 @@ keeps_graph: Callable[[], bool] = checked(
     lambda keeps: keeps() is True,
     lambda: True,  # a pullback then lives as long as its graph
 )
+
+
+def _public_grad(targets: Any, seeds: Any, sources: Any, nested: bool) -> Any:
+    return torch.autograd.grad(
+        targets, sources, seeds, retain_graph=True, create_graph=nested, allow_unused=True
+    )
+
+
+def _engine_grad(targets: Any, seeds: Any, sources: Any, nested: bool) -> Any:
+    """The public function compares shapes symbolically, which takes half as long as a small
+    backward pass, and imports SymPy. It is left whatever is unusual."""
+    if has_torch_function(targets) or [y.shape for y in targets] != [x.shape for x in seeds]:
+        return _public_grad(targets, seeds, sources, nested)
+    return torch.autograd.graph._engine_run_backward(
+        targets,
+        seeds,
+        keep_graph=True,
+        create_graph=nested,
+        inputs=sources,
+        allow_unreachable=True,
+        accumulate_grad=False,
+    )
+
+
+def _differentiates(grad: Any) -> bool:
+    x, unused = _one().requires_grad_(), _one().requires_grad_()
+    y = x * x
+    (plain, none), (nested, _) = (grad((y,), (3 * _one(),), (x, unused), n) for n in (False, True))
+    followed = nested.requires_grad and not plain.requires_grad
+    return bool(plain == nested == 6 and followed and none is x.grad is None)
+
+
+grad: Callable[[Any, Any, Any, bool], Any] = checked(
+    lambda: _engine_grad, _differentiates, _public_grad
+)
+"""For tuples of tensors, each seed of its target's dtype. It keeps the graph."""
 
 
 def _has_dual_level() -> bool:
