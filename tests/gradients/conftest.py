@@ -1,5 +1,6 @@
 import jax
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -9,3 +10,12 @@ def quick_xla():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_torch_thread():
+    """On a busy machine its threads spin for each other, and small ops take ten times longer."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
