@@ -47,7 +47,7 @@ def _room_for(size: int) -> Iterator[None]:
 
 def _memfd() -> int:
     """-1 where there is none. From the C library, since conda's Pythons lack `os.memfd_create`."""
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    create = getattr(_libc(), "memfd_create", None)
     return -1 if create is None else int(create(b"dlbridge", _MFD_CLOEXEC))
 
 
