@@ -38,7 +38,7 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
         assert private.is_legacy_batched is torch._C._functorch.is_legacy_batchedtensor
         assert private.set_grad_enabled is torch._C._set_grad_enabled
         assert private.keeps_graph is torch._C._autograd._get_current_graph_task_keep_graph
-        assert private.grad is private._engine_grad
+        assert private.grad() is private._engine_grad
         assert private.in_forward_mode is private._has_dual_level
         assert private.is_zero_tensor is torch.Tensor._is_zerotensor
         assert private.proxy_mode.func is torch._C._get_dispatch_mode
@@ -59,14 +59,14 @@ def test_pytorch_fallbacks_give_the_same_gradients():
             ("torch._C._set_grad_enabled", lambda on: None),
             ("torch._C._autograd._get_current_graph_task_keep_graph", None),
             ("torch._C._get_dispatch_mode", None),
-            ("torch.autograd.graph._engine_run_backward", None),
             ("torch.autograd.forward_ad._current_level", None),
             ("torch.Tensor._is_zerotensor", lambda x: False),
         )
         assert private.in_transform is private._refuses_plain_function
         assert private.outside_transforms is private._refuse_in_transform
         assert private.set_grad_enabled is torch.set_grad_enabled
-        assert private.grad is private._public_grad
+        with mock.patch("torch.autograd.graph._engine_run_backward", None):
+            assert private.grad() is private._public_grad
         assert private.in_forward_mode is private._makes_duals
         assert private.proxy_mode is private._public_proxy_mode
         assert private.is_zero_tensor is private._has_no_memory

@@ -161,6 +161,7 @@ def test_torch_is_imported_after_wrapping_and_dynamo_never_reads_sys_modules():
         double = dl.wrap(lambda x: x * 2, "numpy")
         assert double(np.ones(1)) == 2 and not {"torch", "jax"} & set(sys.modules)
         import torch
+        torch._dynamo.config.compiled_autograd = True  # a self-test's backward pass would hang
         report = torch._dynamo.explain(lambda x: double(x))(torch.ones(1))
         assert (report.graph_count, report.graph_break_count) == (1, 0)
         read = [guard.name for guard in report.out_guards]

@@ -152,7 +152,7 @@ class TorchCallee(Callee):
             found = [None] * len(sources)
             if live:
                 targets, seeds = zip(*live, strict=True)
-                found = torch_private.grad(targets, seeds, tuple(sources), nested)
+                found = torch_private.grad()(targets, seeds, tuple(sources), nested)
             gradients = list(map(_dense, found, sources))
             if nested:
                 _check_differentiable(gradients)

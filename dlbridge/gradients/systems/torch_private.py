@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
+from dlbridge.frameworks.base import passes
 from dlbridge.gradients.systems.private import checked, missing, passes_alone
 
 
@@ -120,18 +121,23 @@ def _engine_grad(targets: Any, seeds: Any, sources: Any, nested: bool) -> Any:
     )
 
 
-def _differentiates(grad: Any) -> bool:
-    x, unused = _one().requires_grad_(), _one().requires_grad_()
-    y = x * x
-    (plain, none), (nested, _) = (grad((y,), (3 * _one(),), (x, unused), n) for n in (False, True))
+def _engine_differentiates() -> bool:
+    with torch.enable_grad():
+        x, unused = _one().requires_grad_(), _one().requires_grad_()
+        arguments = (x * x,), (3 * _one(),), (x, unused)
+    (plain, none), (nested, _) = _engine_grad(*arguments, False), _engine_grad(*arguments, True)
     followed = nested.requires_grad and not plain.requires_grad
     return bool(plain == nested == 6 and followed and none is x.grad is None)
 
 
-grad: Callable[[Any, Any, Any, bool], Any] = checked(
-    lambda: _engine_grad, _differentiates, _public_grad
-)
-"""For tuples of tensors, each seed of its target's dtype. It keeps the graph."""
+@cache
+def grad() -> Callable[[Any, Any, Any, bool], Any]:
+    """For tuples of tensors, each seed of its target's dtype. It keeps the graph.
+
+    This one is tested at its first use, and in that thread. In another, compiled autograd would
+    wait for the lock that Dynamo holds while it imports this file.
+    """
+    return _engine_grad if passes(_engine_differentiates) else _public_grad
 
 
 def _has_dual_level() -> bool:
