@@ -6,7 +6,9 @@ The frameworks need these names themselves, so each is broken only while its sel
 from tests.support import run_python
 
 PRELUDE = """
-        import contextlib, importlib, pytest
+        import atexit, contextlib, gc, importlib, pytest
+        gc.disable()  # it would take a third of the time, in the imports and at exit
+        atexit.register(gc.freeze)
         from unittest import mock
 
         def load(system, *broken):
