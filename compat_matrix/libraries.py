@@ -90,6 +90,9 @@ def tvm_values(t):  # it has no kernels, so read what it describes
         return (raw >> bit & 2**bits - 1).to_bytes(dtype.itemsize, "little")
     data = b"".join(map(element, np.ndindex(*t.shape)))
     return np.frombuffer(data, dtype).reshape(t.shape).tolist()"""
+_JAX_PERMUTED = """\
+x = jnp.from_dlpack({0})
+assert x.tolist() == {0}.tolist()  # JAX 0.6 ignores the strides, and so has no such array"""
 _PLAIN = "x = a"
 
 _ALL = (
@@ -143,13 +146,15 @@ _ALL = (
         "{0}.unsafe_buffer_pointer()",
         {"cpu": _JAX % "cpu", "cuda": _JAX % "cuda"},
         special={
-            "transposed": "x = jnp.from_dlpack(a.T)",
-            "channels-last": "x = jnp.from_dlpack(np.moveaxis(a, 3, 1))",
+            "transposed": _JAX_PERMUTED.format("a.T"),
+            "channels-last": _JAX_PERMUTED.format("np.moveaxis(a, 3, 1)"),
             "lazy-result": "x = jnp.array(a, device=jax.devices('cpu')[0]) * 2",
         },
         present={"cuda": "jax.devices('cuda')"},
         takes="jnp.from_dlpack(x)",
-        reads=f"{_X64}(jnp.stack)([y, y]).tolist()[1]",
+        # JAX 0.6 aborts if it stacks integers of two bits.
+        reads=f"{_X64}(jnp.stack)([y.astype('int8') if 'int2' in y.dtype.name else y] * 2)"
+        ".tolist()[1]",
     ),
     Library(
         "tensorflow",

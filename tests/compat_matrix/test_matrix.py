@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from importlib.metadata import version
 
 import pytest
 from dlbridge.compat_matrix import gradients
@@ -13,21 +14,24 @@ from dlbridge.compat_matrix.cases import CASES, STANDARD
 from dlbridge.compat_matrix.libraries import LIBRARIES
 from dlbridge.compat_matrix.report import Key, load
 from dlbridge.compat_matrix.running import script_for
+from packaging.version import Version
 
 from dlbridge.dtypes import BY_NAME
 from tests.support import cuda, run_python
 
 ON_CPU = [name for name, library in LIBRARIES.items() if "cpu" in library.makes]
 STRIDED = {"stepped", "reversed", "broadcast"}
+PERMUTED = {"transposed", "channels-last"}
+JAX_IS_OLD = Version(version("jax")) < Version("0.10")
 PROTECTED = {"read-only", "broadcast"}  # NumPy makes both read-only
 MAY_COPY = {
     "numpy": set(),
     "dlbridge": set(),
     "torch": PROTECTED | {"reversed", "misaligned"},
-    "jax": STRIDED | {"offset", "misaligned"},
-    "tensorflow": STRIDED | {"offset", "misaligned", "transposed", "channels-last"},
+    "jax": STRIDED | {"offset", "misaligned"} | (PERMUTED if JAX_IS_OLD else set()),
+    "tensorflow": STRIDED | PERMUTED | {"offset", "misaligned"},
     # PyArrow could state a permutation of the axes, but misreads most of them.
-    "pyarrow": STRIDED | {"misaligned", "transposed", "channels-last", "0-d"},
+    "pyarrow": STRIDED | PERMUTED | {"misaligned", "0-d"},
     "tvm-ffi": PROTECTED | {"misaligned"},
     "array-api-strict": {"misaligned"},
 }
