@@ -49,10 +49,11 @@ static Manager *describe(PyObject *object, const Py_buffer *buffer) {
     uint32_t traits = buffer->readonly ? TRAIT_PROTECTED : 0;
     const char *format = buffer->format ? buffer->format : "B";
     if (!buffer_parse_format(format, buffer->itemsize, &description.dtype, &traits)) {
-        PyErr_Format(hooks.ExchangeError,
-                     "cannot read a %s: its items, of format '%s', are not plain numbers. View it "
-                     "with np.asarray() and take one numeric field.",
-                     Py_TYPE(object)->tp_name, format);
+        PyErr_Format(
+            hooks.ExchangeError,
+            "cannot read this %s: its items, of format '%s', are not plain numbers. View it "
+            "with np.asarray() and take one numeric field.",
+            Py_TYPE(object)->tp_name, format);
         return NULL;
     }
     if (buffer->ndim > MAX_DIMS || !buffer->shape)

@@ -149,10 +149,11 @@ Manager *import_result(PyObject *producer, PyObject *stolen) {
     else if (PyCapsule_CheckExact(stolen))
         manager = import_capsule(stolen);
     else
-        PyErr_Format(hooks.MalformedError,
-                     "%s.__dlpack__() returned a %s, where DLPack asks for a capsule. Report this "
-                     "to that library.",
-                     Py_TYPE(producer)->tp_name, Py_TYPE(stolen)->tp_name);
+        PyErr_Format(
+            hooks.MalformedError,
+            "%s.__dlpack__() returned the type %s, where DLPack asks for a capsule. Report this "
+            "to that library.",
+            Py_TYPE(producer)->tp_name, Py_TYPE(stolen)->tp_name);
     drop_keeping_error(stolen);
     return manager;
 }

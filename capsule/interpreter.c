@@ -94,7 +94,7 @@ void blame_producer(PyObject *producer) {
         return;
     PyObject *cause = take_exception();
     PyErr_Format(hooks.ExchangeError,
-                 "cannot read a %s: its export failed with %s: %S. Convert it, in its own "
+                 "cannot read this %s: its export failed with %s: %S. Convert it, in its own "
                  "library, to a plain dense array first.",
                  Py_TYPE(producer)->tp_name, Py_TYPE(cause)->tp_name, cause);
     PyObject *error = take_exception();

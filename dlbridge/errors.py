@@ -104,6 +104,12 @@ def type_name(value: object) -> str:
     return kind.__name__ if package in ("builtins", "__main__") else f"{package}.{kind.__name__}"
 
 
+def a_type(value: object) -> str:
+    """The same, after its article: `an int`."""
+    name = type_name(value)
+    return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
+
+
 _capsule.install(
     ArgumentError=ArgumentError,
     ArgumentTypeError=ArgumentTypeError,

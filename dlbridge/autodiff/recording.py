@@ -13,7 +13,7 @@ from dlbridge.eager.dispatch import Op, as_tensor
 from dlbridge.eager.errors import CutGradientError, GradientError, describe
 from dlbridge.eager.placement import move
 from dlbridge.eager.specs import FLOAT32, INEXACT, Spec, is_complex, is_narrow
-from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.ops._elementwise import cast
 from dlbridge.ops._manipulation import copied, sum_to
 from dlbridge.ops._variables import Variable
@@ -75,7 +75,7 @@ def varies(x: Any) -> bool:
 def differentiable(x: Any, role: str) -> Tensor:
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(
-            f"{role} must be a Tensor, not a {type_name(x)}. Make one with dl.asarray(), which "
+            f"{role} must be a Tensor, not {a_type(x)}. Make one with dl.asarray(), which "
             "shares the memory, and compute with that."
         )
     if x.dtype.code not in INEXACT:

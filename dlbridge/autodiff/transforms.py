@@ -15,7 +15,7 @@ from dlbridge.eager import trees
 from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import describe
 from dlbridge.eager.specs import is_complex
-from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.ops._manipulation import extents
 
 Function = Callable[..., Any]
@@ -49,7 +49,7 @@ def _evaluate(
     if has_aux:
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise ArgumentTypeError(
-                f"with has_aux=True the function must return a pair, not a {type_name(result)}."
+                f"with has_aux=True the function must return a pair, not {a_type(result)}."
             )
         result, aux = result[0], (result[1],)
     leaves, structure = trees.flatten(result)
@@ -59,7 +59,7 @@ def _evaluate(
                 leaves[i] = as_tensor(y)
                 continue
             raise ArgumentTypeError(
-                f"the function returned a {type_name(y)}, which carries no derivative. Compute the "
+                f"the function returned {a_type(y)}, which carries no derivative. Compute the "
                 "result with dlbridge.ops, or use dl.wrap for another framework."
             )
     return trees.unflatten(structure, leaves), aux
@@ -76,7 +76,7 @@ def value_and_grad(
     (Tensor(9., dtype=float64), Tensor(6., dtype=float64))
     """
     if not callable(fun):
-        raise ArgumentTypeError(f"expected a function to differentiate, not a {type_name(fun)}.")
+        raise ArgumentTypeError(f"expected a function to differentiate, not {a_type(fun)}.")
     several = isinstance(argnums, Iterable)
     numbers = extents(argnums, "argnums")
 
@@ -96,7 +96,7 @@ def value_and_grad(
                 tape, fun, [given.get(*arg) for arg in enumerate(args)], kwargs, has_aux
             )
         if not recording.varies(value) or value.ndim or is_complex(value):
-            found = describe(value) if isinstance(value, Tensor) else f"a {type_name(value)}"
+            found = describe(value) if isinstance(value, Tensor) else f"{a_type(value)}"
             raise ArgumentTypeError(
                 f"a gradient needs a real floating result with no axes, not {found}. Reduce it "
                 "with xp.sum, or use dl.vjp."
@@ -163,8 +163,8 @@ def jvp(
     """
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise ArgumentTypeError(
-            "primals and tangents must be tuples with an entry for each argument, not a "
-            f"{type_name(primals)} and a {type_name(tangents)}."
+            "primals and tangents must be tuples with an entry for each argument, not "
+            f"{a_type(primals)} and {a_type(tangents)}."
         )
     args, sources = _fresh(tuple(primals))
     leaves, structure = trees.flatten(args)

@@ -15,7 +15,7 @@ from dlbridge.bridge.delivery import make_copy
 from dlbridge.bridge.literals import read_literal
 from dlbridge.bridge.reading import not_an_array
 from dlbridge.devices import CUDA_MANAGED, HOST_CODES
-from dlbridge.errors import CopyRequiredError, UnsupportedError, type_name
+from dlbridge.errors import CopyRequiredError, UnsupportedError, a_type
 
 
 def _to(x: Any, target: object, *arguments: Any) -> Any:
@@ -28,7 +28,7 @@ def _one_tensor(walk: Walk, x: Any) -> Tensor | None:
     result = walk.leaf(x)
     if isinstance(result, Columns):
         raise UnsupportedError(
-            f"a {type_name(x)} is a table, not one array. Pass one column, or get a dict of them "
+            f"{a_type(x)} is a table, not one array. Pass one column, or get a dict of them "
             "with dl.to(x, 'dlbridge')."
         )
     return result if walk.arrays else None
@@ -63,7 +63,7 @@ def asarray(
         return tensor
     if copy is False:
         raise CopyRequiredError(
-            f"cannot share a {type_name(x)}: it holds no array memory. Leave out copy=False.",
+            f"cannot share {a_type(x)}: it holds no array memory. Leave out copy=False.",
             ("target_copies",),
         )
     # Into aligned memory of our own, which every framework can share. Nothing crosses, so an audit

@@ -11,7 +11,7 @@ import numpy as np
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, is_host
-from dlbridge.errors import MalformedError, UnsupportedError, type_name
+from dlbridge.errors import MalformedError, UnsupportedError, a_type
 from dlbridge.frameworks import Consumer
 from dlbridge.frameworks.numpy import read_array
 from dlbridge.streams import Event, current_device
@@ -26,7 +26,7 @@ def _blaming(x: object, protocol: str) -> Iterator[None]:
         raise
     except (KeyError, TypeError, ValueError, OverflowError, BufferError, SyntaxError) as error:
         fault = f"it has no {error}." if isinstance(error, KeyError) else error
-        raise MalformedError(f"the {protocol} of a {type_name(x)} is malformed: {fault}") from error
+        raise MalformedError(f"the {protocol} of {a_type(x)} is malformed: {fault}") from error
 
 
 def _element(interface: Any) -> np.dtype[Any]:

@@ -13,7 +13,7 @@ from dlbridge.bridge.decisions import BIT, Request, check_cast, decide
 from dlbridge.bridge.overlap import overlaps
 from dlbridge.bridge.reading import not_an_array, read
 from dlbridge.devices import is_host
-from dlbridge.errors import ArgumentError, ReadOnlyError, UnsupportedError, type_name
+from dlbridge.errors import ArgumentError, ReadOnlyError, UnsupportedError, a_type, type_name
 from dlbridge.frameworks import Chunks, Consumer, Framework, framework_named, framework_of
 from dlbridge.tensors import summary
 
@@ -28,7 +28,7 @@ def _read_one(x: Any, consumer: Consumer) -> Tensor | Chunks:
     if reading is None:
         raise not_an_array("copy_into", x)
     if isinstance(reading, dict):
-        raise UnsupportedError(f"a {type_name(x)} is a table. Copy its columns one by one.")
+        raise UnsupportedError(f"{a_type(x)} is a table. Copy its columns one by one.")
     return reading
 
 

@@ -17,7 +17,7 @@ from dlbridge.eager import cuda, placement, writes
 from dlbridge.eager.errors import OpError, failure
 from dlbridge.eager.scope import PLAIN, Chain, VirtualDevice, current
 from dlbridge.eager.specs import BFLOAT16, Extent, Spec, settle
-from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, type_name
+from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, a_type
 
 NUMBERS = frozenset({float, int, bool, complex})
 """These stay Python numbers all the way to the kernel, so that they widen no dtype."""
@@ -121,7 +121,7 @@ def as_tensor(x: Any, device: Device | None = None) -> Tensor:
             return _capsule.from_dlpack(x)
         except NotAnArrayError:
             raise NotAnArrayError(
-                f"an operand must be an array or a number, not a {type_name(x)}."
+                f"an operand must be an array or a number, not {a_type(x)}."
             ) from None
     return placement.move(asarray(x), device or current.get().settings.device)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, Device
-from dlbridge.errors import ExchangeError, MalformedError, UnsupportedError, type_name
+from dlbridge.errors import ExchangeError, MalformedError, UnsupportedError, a_type
 from dlbridge.frameworks.base import Chunks, Consumer, Framework, Reading
 from dlbridge.frameworks.numpy import read_array
 from dlbridge.tensors import add_traits, as_immutable
@@ -155,7 +155,7 @@ def read_interface(x: Any, consumer: Consumer) -> Reading:
     try:
         array = as_pyarrow(x)
     except (pa.ArrowException, TypeError, ValueError) as error:
-        raise ExchangeError(f"cannot read a {type_name(x)} as Arrow data: {error}") from error
+        raise ExchangeError(f"cannot read {a_type(x)} as Arrow data: {error}") from error
     return _read(array, consumer)
 
 

@@ -21,8 +21,8 @@ from dlbridge.errors import (
     ArgumentTypeError,
     BridgeError,
     MissingPackageError,
+    a_type,
     suggestion,
-    type_name,
 )
 from dlbridge.frameworks.base import LAYOUTS, READ_ONLY_RULES, Consumer, Framework, Reading
 
@@ -159,8 +159,8 @@ def _for_example(example: Any) -> Framework:
         return _for_module(package)
     _refuse_if_keyword(example)
     raise ArgumentTypeError(
-        f"a target is a framework's name, its module or one of its arrays, not a "
-        f"{type_name(example)}. The array comes first: dl.to(x, 'torch')."
+        f"a target is a framework's name, its module or one of its arrays, not "
+        f"{a_type(example)}. The array comes first: dl.to(x, 'torch')."
     )
 
 

@@ -10,7 +10,7 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, METAL, ONEAPI, ROCM, Device
 from dlbridge.dtypes import DType
-from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
+from dlbridge.errors import ReadOnlyError, UnsupportedError, a_type
 from dlbridge.frameworks.base import Consumer, Framework
 from dlbridge.tensors import add_traits
 
@@ -73,7 +73,7 @@ def _refusal(x: Any) -> str | None:
         return "a masked tensor: the mask would be lost. Pass x.to_tensor(value)"
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return (
-            f"a {type_name(x)}: it is traced, spread over several devices or otherwise has no "
+            f"{a_type(x)}: it is traced, spread over several devices or otherwise has no "
             "plain memory. Turn it into an ordinary tensor first"
         )
     if x.dtype not in _DTYPES:

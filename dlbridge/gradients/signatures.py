@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dlbridge.bridge import auditing
-from dlbridge.errors import BridgeError, type_name
+from dlbridge.errors import BridgeError, a_type, type_name
 from dlbridge.gradients import shapes, trees
 from dlbridge.gradients.errors import (
     CapturedParameterWarning,
@@ -97,7 +97,7 @@ class Signature:
         for value, *_ in trees.statics(structure):
             if any(map(array_framework, getattr(value, "__dict__", {}).values())):
                 raise OutputError(
-                    f"{self.title} returned a {type_name(value)}, which holds arrays and is no "
+                    f"{self.title} returned {a_type(value)}, which holds arrays and is no "
                     "container that can be rebuilt. Return a dict, a tuple or a dataclass."
                 )
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dlbridge._capsule import to
-from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.frameworks import resolve_target
 from dlbridge.gradients import trees
 from dlbridge.gradients.systems import array_framework
@@ -21,7 +21,7 @@ def module_to_function(
 ) -> tuple[Callable[..., Any], Any]:
     if not isinstance(module, torch.nn.Module):
         raise ArgumentTypeError(
-            f"as_function takes a torch.nn.Module, not a {type_name(module)}. For a function, use "
+            f"as_function takes a torch.nn.Module, not {a_type(module)}. For a function, use "
             "dl.wrap."
         )
     trained = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.frameworks import resolve_target
 from dlbridge.gradients import systems, trees
 from dlbridge.gradients.errors import GradientError
@@ -146,8 +146,8 @@ def wrap(
         return functools.partial(wrap, framework=function, outputs=outputs, vjp=vjp, verify=verify)
     if not callable(function) or framework is None:
         raise ArgumentTypeError(
-            f"wrap takes a function and the framework that it is written in, not a "
-            f"{type_name(function)} and {framework!r}. Write dl.wrap(f, 'jax') or @dl.wrap('jax')."
+            f"wrap takes a function and the framework that it is written in, not "
+            f"{a_type(function)} and {framework!r}. Write dl.wrap(f, 'jax') or @dl.wrap('jax')."
         )
     callee = systems.callee(resolve_target(framework)[0].name)
     if vjp is not None and callee.name in systems.DIFFERENTIATING:
@@ -156,7 +156,7 @@ def wrap(
             "way to give a custom gradient, inside the function."
         )
     if vjp is not None and not callable(vjp):
-        raise ArgumentTypeError(f"vjp must be a function, not a {type_name(vjp)}.")
+        raise ArgumentTypeError(f"vjp must be a function, not {a_type(vjp)}.")
     dispatcher = Dispatcher(Options(function, callee, outputs, vjp, verify))
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from dlbridge.bridge.containers import children_of, rebuild
 from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.bridge.reading import PLAIN_VALUES
 from dlbridge.dtypes import parse_dtype
-from dlbridge.errors import ArgumentError, ArgumentTypeError, NotAnArrayError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, NotAnArrayError, a_type
 from dlbridge.pipeline.columns import PassedColumn, TensorColumn, read_here
 from dlbridge.pipeline.delivery import Courier, Parcel, deliver
 from dlbridge.pipeline.errors import check_columns, count
@@ -65,7 +65,7 @@ class _Options:
         tree = x if passed else _fields(x) or x
         if name is None and self.columns is not None:
             if not isinstance(tree, Mapping):
-                raise ArgumentError(f"columns= is for tables and dicts, not for a {type_name(x)}.")
+                raise ArgumentError(f"columns= is for tables and dicts, not for {a_type(x)}.")
             check_columns("columns=", self.columns, tree)
             tree = {key: tree[key] for key in self.columns}
         is_column = passed or (name is not None and type(tree) is list and _is_values(tree))
@@ -109,7 +109,7 @@ class _Options:
 
 def _no_array(block: Any) -> NotAnArrayError:
     return NotAnArrayError(
-        f"batches() found no array in a batch, which was a {type_name(block)}. Pass an iterable "
+        f"batches() found no array in a batch, which was {a_type(block)}. Pass an iterable "
         "of arrays, or of containers of them."
     )
 

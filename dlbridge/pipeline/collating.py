@@ -18,7 +18,7 @@ from dlbridge.bridge.containers import children_of, map_leaves, rebuild
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.decisions import make_request
 from dlbridge.devices import CPU, is_host, parse_device
-from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.columns import read_here
 from dlbridge.pipeline.delivery import log_copy
@@ -92,7 +92,7 @@ class _Collate:
     def __call__(self, samples: Sequence[Any]) -> Any:
         if isinstance(samples, Mapping):
             raise ArgumentTypeError(
-                f"collate takes a list of samples, not a {type_name(samples)}. Give the DataLoader "
+                f"collate takes a list of samples, not {a_type(samples)}. Give the DataLoader "
                 "a batch_size, or convert ready batches with dl.to."
             )
         if not len(samples):
@@ -173,7 +173,7 @@ class _Collate:
         reading = read_here(np.asarray(x) if type(x) in _NUMBERS else x)
         if reading is None or isinstance(reading, dict):
             raise ArgumentError(
-                f"cannot stack the samples{path and ' at '}{path}: one is a {type_name(x)}, which "
+                f"cannot stack the samples{path and ' at '}{path}: one is {a_type(x)}, which "
                 "is no array or number. Make it one in the dataset."
             )
         if isinstance(reading, Chunks) or not is_host(reading.device):

@@ -25,7 +25,7 @@ from dlbridge.bridge.containers import map_leaves
 from dlbridge.bridge.crossing import Walk, carry_out
 from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.devices import CPU
-from dlbridge.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, a_type
 from dlbridge.pipeline.channel import Channel, load_batch
 from dlbridge.pipeline.errors import WorkerError, count
 from dlbridge.pipeline.iterating import with_progress
@@ -279,14 +279,14 @@ def parallel_map(
     workers = _cores() if workers is None else count("workers", workers, 0)
     depth = count("prefetch", prefetch, 1)
     if not callable(fn):
-        raise ArgumentTypeError(f"fn must be a function, not a {type_name(fn)}. It comes first.")
+        raise ArgumentTypeError(f"fn must be a function, not {a_type(fn)}. It comes first.")
     if workers and os.name != "posix":
         raise ArgumentError("worker processes need Linux, macOS or another Unix. Pass workers=0.")
     request = make_request(to, None, device, None, False, None, None)
     try:
         iterator = iter(items)
     except TypeError:
-        raise ArgumentTypeError(f"items must be iterable, not a {type_name(items)}.") from None
+        raise ArgumentTypeError(f"items must be iterable, not {a_type(items)}.") from None
     if workers:
         convert = partial(_convert, to, request.device)
         result = _in_workers(pack(fn), iterator, workers, depth, convert)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.frameworks import framework_of
 from dlbridge.pipeline.errors import check_columns, needed
 
@@ -107,7 +107,7 @@ def _mapping(source: Mapping[Any, Any], columns: Sequence[Any] | None, step: int
 def _check_iterable(source: Any) -> None:
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise ArgumentTypeError(
-            f"cannot take batches from a {type_name(source)}. Pass Arrow data, a path, an array, a "
+            f"cannot take batches from {a_type(source)}. Pass Arrow data, a path, an array, a "
             "dict of arrays, or an iterable of batches."
         )
     if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):

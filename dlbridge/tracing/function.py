@@ -15,7 +15,7 @@ from dlbridge.eager import scope, trees
 from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import TraceError
 from dlbridge.eager.specs import HOST, Spec, spec_of
-from dlbridge.errors import ArgumentError, ArgumentTypeError, type_name
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.ops._variables import Variable
 from dlbridge.tracing.foreign import Backend, backend_of
 from dlbridge.tracing.graph import Graph
@@ -43,7 +43,7 @@ def _static_key(x: Any) -> Any:
         hash(x)
     except TypeError:
         raise TraceError(
-            f"a traced function takes arrays, containers and hashable values, not a {type_name(x)}."
+            f"a traced function takes arrays, containers and hashable values, not {a_type(x)}."
         ) from None
     return type(x), repr(x) if isinstance(x, float | complex) else x  # -0.0 is not 0.0; nan is nan
 
@@ -175,5 +175,5 @@ def trace(function: Callable[..., Any] | None = None, *, cache_size: int = 64) -
     if function is None:
         return functools.partial(trace, cache_size=cache_size)
     if not callable(function):
-        raise ArgumentTypeError(f"expected a function to trace, not a {type_name(function)}.")
+        raise ArgumentTypeError(f"expected a function to trace, not {a_type(function)}.")
     return TracedFunction(function, cache_size)

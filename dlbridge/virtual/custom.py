@@ -19,6 +19,7 @@ from dlbridge.errors import (
     BridgeError,
     ExchangeError,
     ReadOnlyError,
+    a_type,
     type_name,
 )
 from dlbridge.ops._derivatives import Joint, Linear
@@ -97,7 +98,7 @@ class CustomDevice(scope.VirtualDevice):
     def _able_to(self, name: str) -> None:
         if not callable(getattr(self._handler, name, None)):
             raise ArgumentTypeError(
-                f"the device {self} cannot {name}: its handler, a {type_name(self._handler)}, has "
+                f"the device {self} cannot {name}: its handler, {a_type(self._handler)}, has "
                 f"no {name}() method. Move single tensors with x.to_device()."
             )
 
@@ -119,7 +120,7 @@ class CustomDevice(scope.VirtualDevice):
         known = (x._held for x in operands if isinstance(x, DeviceTensor))
         held = next((h for h in known if h.value is value), None) or _Held(self._handler, value)
         if not (hasattr(value, "shape") and hasattr(value, "dtype")):
-            raise TypeError(f"the handler gave a {type_name(value)}, which has no shape and dtype")
+            raise TypeError(f"the handler gave {a_type(value)}, which has no shape and dtype")
         x = make_proxy(
             DeviceTensor, Spec(tuple(value.shape), dtypes.parse_dtype(value.dtype), self)
         )

@@ -109,7 +109,7 @@ def test_a_producer_that_raises_or_returns_no_capsule():
     with pytest.raises(KeyboardInterrupt):
         dl.from_dlpack(producer)
     producer.outcome = 3
-    with pytest.raises(dl.BridgeError, match="returned a int"):
+    with pytest.raises(dl.BridgeError, match="returned the type int"):
         dl.from_dlpack(producer)
 
 

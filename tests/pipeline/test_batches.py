@@ -432,7 +432,7 @@ def test_progress(capsys, tmp_path):
 @pytest.mark.parametrize(
     ("source", "keywords", "error", "message"),
     [
-        (3, {}, TypeError, "cannot take batches from a int"),
+        (3, {}, TypeError, "cannot take batches from an int"),
         ([1, 2], {}, TypeError, "found no array"),
         ("no/such", {}, FileNotFoundError, "no file or folder 'no/such'"),
         ("", {}, FileNotFoundError, "no file or folder ''"),
