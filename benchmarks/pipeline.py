@@ -8,7 +8,7 @@ DataLoader's in `torch.empty`. Start-up is left out. The two sides take turns, a
 the best of five rounds.
 
 The embedding column has 100,000 rows of 384 float32 in Arrow fixed-size lists. It is read in
-batches of 4,096 with the default prefetch thread, against `np.stack` over the same slices' rows.
+batches of 4,096 with the default settings, against `np.stack` over the same slices' rows.
 
 Peak memory is that of a new process which streams a Parquet file with one row group, and then one
 with ten times the rows. The times in that row are per batch.

@@ -172,6 +172,10 @@ def _of_one_size(source: Source, options: _Options, size: int, drop_last: bool) 
         yield build, take(rows)
 
 
+def _is_view(batch: tuple[_Build, _Values]) -> bool:
+    return all(type(v) is Parcel and v.copy is None and not v.earlier for v in batch[1].values())
+
+
 def _delivered(prepared: _Prepared) -> Generator[Any]:
     with closing(prepared):
         for build, values in prepared:
@@ -232,7 +236,7 @@ def batches(
     prepared = (
         _of_one_size(opened, options, size, drop_last) if size else _as_they_come(opened, options)
     )
-    result = _delivered(prefetched(prepared, depth))
+    result = _delivered(prefetched(prepared, depth, _is_view if opened.in_memory else None))
     if not progress:
         return result
     rows = opened.rows() if size else None

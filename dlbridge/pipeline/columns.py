@@ -16,13 +16,13 @@ from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.copying import host_copy
 from dlbridge.bridge.decisions import Request
+from dlbridge.bridge.literals import read_literal
 from dlbridge.bridge.reading import read
 from dlbridge.devices import is_host
 from dlbridge.errors import (
     ArgumentError,
     BridgeError,
     DeviceError,
-    RangeError,
     UnsupportedError,
     type_name,
 )
@@ -77,16 +77,11 @@ def _length(piece: Any) -> int:
     return piece.shape[0] if isinstance(piece, Tensor) else len(piece)
 
 
-def _from_values(values: Any) -> Any:
-    array = np.asarray(values)
-    # NumPy makes floats of integers that lie on both sides of 2**63.
-    if array.dtype == np.float64 and array.size and array.max() >= 2**63:
-        objects = np.asarray(values, object).flat
-        if all(isinstance(value, int | np.integer) for value in objects):
-            raise RangeError(
-                "its integers do not fit int64. Make an array of them, such as uint64."
-            )
-    return array
+def _from_values(values: Any) -> Tensor:
+    try:
+        return read_literal(values, None)
+    except ArgumentError:
+        raise UnsupportedError("cannot make an array of ragged lists.") from None
 
 
 class Column:
@@ -220,10 +215,6 @@ class TensorColumn(Column):
             from dlbridge.pipeline.nulls import fix_lengths
 
             return [fix_lengths(chunk) for chunk in chunks if len(chunk)]
-        except ValueError as error:
-            if isinstance(error, BridgeError):
-                raise
-            raise UnsupportedError("cannot make an array of ragged lists.") from None
         if not isinstance(reading, Tensor | Chunks):
             raise self._no_rows(x)
         parts = list(reading.parts) if isinstance(reading, Chunks) else [reading]

@@ -6,7 +6,7 @@ import contextvars
 import queue
 import threading
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -36,14 +36,28 @@ def _stop(thread: threading.Thread, turns: queue.SimpleQueue[bool]) -> None:
         thread.join(_PATIENCE_SECONDS)  # a source may be blocked for good
 
 
-def prefetched(items: Generator[_T], depth: int) -> Generator[_T]:
-    """The same items, of which a thread makes up to `depth` ahead of time."""
+def prefetched(
+    items: Generator[_T], depth: int, is_cheap: Callable[[_T], bool] | None = None
+) -> Generator[_T]:
+    """The same items, of which a thread makes up to `depth` ahead of time.
+
+    While each `is_cheap`, they are made here, in less time than it takes to wake a thread.
+    """
     if not depth:
         yield from items
         return
     turns: queue.SimpleQueue[bool] = queue.SimpleQueue()
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    for _ in range(depth):
+    while is_cheap is not None and ready.empty():
+        try:
+            item = next(items)
+        except StopIteration:
+            return
+        if is_cheap(item):
+            yield item
+        else:
+            ready.put((item, None))
+    for _ in range(depth - ready.qsize()):
         turns.put(True)
     thread = threading.Thread(
         target=contextvars.copy_context().run,  # so that an open audit sees the source's copies

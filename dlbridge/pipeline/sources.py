@@ -23,6 +23,8 @@ class Source(NamedTuple):
     """The total, where it is known without reading the data."""
     ready_made: bool = False
     """Whether the blocks are the user's own batches, in memory that they may fill again."""
+    in_memory: bool = False
+    """Whether it is one block that is there already."""
 
 
 def _length(x: Any) -> int | None:
@@ -92,7 +94,7 @@ def _mapping(source: Mapping[Any, Any], columns: Sequence[Any] | None, step: int
     chosen = {key: source[key] for key in source if columns is None or key in columns}
     if not any(map(_is_on_disk, chosen.values())):
         block = source if isinstance(source, MutableMapping) else chosen  # an .npz is read once
-        return Source([block], lambda: _length(block))
+        return Source([block], lambda: _length(block), in_memory=True)
     lengths = {key: None if isinstance(x, Mapping) else _length(x) for key, x in chosen.items()}
     rows, *others = set(lengths.values())
     if others or rows is None:
@@ -135,7 +137,7 @@ def open_source(source: Any, columns: Sequence[Any] | None, batch_size: int | No
     if kind.__module__.startswith("pyarrow") and hasattr(source, "get_fragments"):
         return Source(_scan(source, columns))
     if _is_whole(kind):
-        return Source([source], lambda: _length(source))
+        return Source([source], lambda: _length(source), in_memory=True)
     if isinstance(source, Mapping):
         return _mapping(source, columns, step)
     if hasattr(source, "__arrow_c_stream__"):
@@ -146,6 +148,6 @@ def open_source(source: Any, columns: Sequence[Any] | None, batch_size: int | No
         return Source((_slice(source, start, step) for start in range(0, rows, step)), lambda: rows)
     has_fields = isinstance(source, tuple) and hasattr(source, "_fields")
     if has_fields or (dataclasses.is_dataclass(kind) and not isinstance(source, Iterable)):
-        return Source([source])
+        return Source([source], in_memory=True)
     _check_iterable(source)
     return Source(source, ready_made=True)

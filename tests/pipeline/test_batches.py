@@ -374,6 +374,19 @@ def test_copy_true_covers_passed_and_filled_columns(wrap, size):
     assert joined(found, "v").tolist() == [9, 0, 9, 1, 9, 2, 9, 3]
 
 
+def test_data_in_memory_gets_a_thread_only_for_its_copies():
+    def threads_seen(column):
+        before, values, seen = set(threading.enumerate()), [], []
+        for batch in batches(column, batch_size=2):
+            values += batch.tolist()
+            seen.append(bool(set(threading.enumerate()) - before))
+        assert values == list(range(20))
+        return seen[:3]
+
+    assert threads_seen(pa.array(range(20))) == [False, False, False]
+    assert threads_seen(pa.chunked_array([range(3), range(3, 20)])) == [False, True, True]
+
+
 def test_prefetch_runs_ahead_by_its_depth_and_ends_with_the_loop():
     made, closed = [], threading.Event()
 
@@ -442,7 +455,7 @@ def test_progress(capsys, tmp_path):
         ([1, 2], {"batch_size": 2}, ValueError, "a part of the source is a single int"),
         ({}, {"batch_size": 2}, TypeError, "found no array"),
         (X, {"to": 32}, TypeError, "batch_size=32"),
-        ({"a": [1, 2**63 + 1]}, {}, OverflowError, "'a'.*do not fit int64"),
+        ({"a": [-1, 2**63 + 1]}, {}, OverflowError, "'a'.*int64"),
         (pd.DataFrame({"a": [2**70]}), {}, TypeError, "column 'a'.*too large"),
         (pa.StructArray.from_arrays([Y, Y], ["a", "a"]), {}, ValueError, "rename the repeated"),
         ({"a": {"b": Y}}, {"batch_size": 1, "passthrough": "a"}, ValueError, "a single dict"),
