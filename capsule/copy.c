@@ -6,6 +6,8 @@
 #include "threads.h"
 
 #define GATHER_LENGTH 256
+/* Long rows that are whole move so fast that a thread pays only for this many bytes of them. */
+#define WHOLE_ROW_BYTES_PER_THREAD (3 << 20)
 
 /* Strides count bytes, or bits on a packed side. */
 typedef struct {
@@ -67,9 +69,19 @@ static void collapse_axes(Plan *plan, const CopyJob *job) {
     }
 }
 
-static bool is_one_run(const Plan *plan) {
-    return plan->count == 1 && plan->axes[0].to == plan->to_item &&
+static bool has_whole_rows(const Plan *plan) {
+    return plan->plain && plan->count > 0 && plan->axes[0].to == plan->to_item &&
            plan->axes[0].from == plan->from_item;
+}
+
+static int useful_threads(const Plan *plan, int most) {
+    if (most == 1 || !has_whole_rows(plan) || plan->axes[0].extent * plan->to_item < 1024)
+        return most;
+    int64_t bytes = plan->to_item;
+    for (int i = 0; i < plan->count; i++)
+        bytes *= plan->axes[i].extent;
+    int64_t paid_for = bytes / WHOLE_ROW_BYTES_PER_THREAD;
+    return paid_for < 1 ? 1 : (int)smaller(paid_for, most);
 }
 
 /* A short run that is whole on both sides, such as a pixel, moves as one item. */
@@ -304,7 +316,8 @@ CopyStatus copy_run(const CopyJob *job) {
     plan.plain = !conversion_changes_values(&plan.conversion) && !is_packed(&job->to) &&
                  !is_packed(&job->from);
     collapse_axes(&plan, job);
-    if (plan.plain && job->threads == 1 && is_one_run(&plan)) {
+    int threads = useful_threads(&plan, job->threads);
+    if (threads == 1 && plan.count == 1 && has_whole_rows(&plan)) {
         memcpy(job->to.data, job->from.data, (size_t)(plan.axes[0].extent * plan.to_item));
         return COPY_DONE;
     }
@@ -316,6 +329,6 @@ CopyStatus copy_run(const CopyJob *job) {
     prepare_movers(&plan);
     plan.split = 0;
     plan.part_extent = plan.axes[0].extent;
-    int64_t parts = job->threads > 1 && !is_packed(&job->to) ? plan_parts(&plan, job->threads) : 1;
-    return threads_share(copy_part, &plan, parts, job->threads) ? COPY_DONE : COPY_OVERFLOW;
+    int64_t parts = threads > 1 && !is_packed(&job->to) ? plan_parts(&plan, threads) : 1;
+    return threads_share(copy_part, &plan, parts, threads) ? COPY_DONE : COPY_OVERFLOW;
 }

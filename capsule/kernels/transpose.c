@@ -7,6 +7,8 @@
 
 #define TILE_BYTES (32 * 1024)
 #define TILE_ROW_BYTES 512
+#define TILE_ROWS (TILE_BYTES / TILE_ROW_BYTES)
+#define FEW_ROWS 8
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -104,6 +106,21 @@ static void run_strips(const Mover *mover, char *to, const char *from, int64_t r
                                columns - column < WIDE ? columns - column : WIDE);
 }
 
+/* With few rows, or with short rows that lie side by side, a piece fills whole cache lines of the
+ * destination by itself, and the buffer would only add a pass. */
+static void run_pieces(const Mover *mover, char *to, const char *from, int64_t rows,
+                       int64_t columns) {
+    BlockStrides s = mover->strides;
+    const int64_t high = rows < TILE_ROWS ? rows : TILE_ROWS;
+    const int64_t wide = rows <= FEW_ROWS ? TILE_BYTES / 2 / (high * s.item) : columns;
+    for (int64_t row = 0; row < rows; row += high)
+        for (int64_t column = 0; column < columns; column += wide)
+            turn(s, to + row * s.to_row + column * s.to_column,
+                 from + row * s.from_row + column * s.from_column,
+                 rows - row < high ? rows - row : high,
+                 columns - column < wide ? columns - column : wide);
+}
+
 static void run_tiles(const Mover *mover, char *to, const char *from, int64_t rows,
                       int64_t columns) {
     BlockStrides s = mover->strides;
@@ -111,11 +128,11 @@ static void run_tiles(const Mover *mover, char *to, const char *from, int64_t ro
         turn(s, to, from, rows, columns);
         return;
     }
-    enum { PITCH = TILE_ROW_BYTES + 64, HIGH = TILE_BYTES / TILE_ROW_BYTES };
-    _Alignas(64) char tile[HIGH * PITCH];
+    enum { PITCH = TILE_ROW_BYTES + 64 };
+    _Alignas(64) char tile[TILE_ROWS * PITCH];
     const int64_t wide = TILE_ROW_BYTES / s.item;
-    for (int64_t row = 0; row < rows; row += HIGH) {
-        int64_t height = rows - row < HIGH ? rows - row : HIGH;
+    for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+        int64_t height = rows - row < TILE_ROWS ? rows - row : TILE_ROWS;
         for (int64_t column = 0; column < columns; column += wide) {
             int64_t width = columns - column < wide ? columns - column : wide;
             char *out = to + row * s.to_row + column * s.to_column;
@@ -136,6 +153,10 @@ bool IN_SET(prepare_transpose)(Mover *mover, int64_t rows, int64_t columns) {
     if (rows < 2 || columns < 2 || s.from_row == 0 ||
         magnitude(s.from_row) >= magnitude(s.from_column))
         return false;
-    mover->run = s.item >= 16 ? run_strips : run_tiles;
+    bool side_by_side = s.to_row == columns * s.item && s.to_row <= TILE_ROW_BYTES;
+    bool direct = s.to_column == s.item && (rows <= FEW_ROWS || side_by_side);
+    mover->run = s.item >= 16                                         ? run_strips
+                 : direct && rows * columns * s.item > TILE_BYTES / 2 ? run_pieces
+                                                                      : run_tiles;
     return true;
 }

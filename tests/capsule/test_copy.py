@@ -218,3 +218,12 @@ def test_copies_large_enough_for_threads(threads, monkeypatch):
         wide[place] = 2**31
         with pytest.raises(OverflowError):
             copied(wide, "int32")
+
+
+@pytest.mark.parametrize("name", ["uint8", "int16", "float32", "float64"])
+def test_transposes_with_one_short_side(name):
+    for short in (2, 3, 8, 9, 33, 64, 65):
+        for base in (values((9001, short + 1), name), values((short, 9001), name)):
+            for view in (base.T, base[:, 1:].T, base[::-1].T, base[:, ::-1].T):
+                assert np.array_equal(copied(view), view)
+                assert np.array_equal(copied(view, "f8"), view)
