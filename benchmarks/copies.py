@@ -68,7 +68,7 @@ def sweep_cases(powers):
     for _ in range(SWEEP_CASES // len(SWEEP_SIZES)):
         x = random_view(rng, powers)
         rivals = {"ours": "dl.to(x, 'numpy', copy=True)", "numpy": "np.array(x, order='C')"}
-        times = race(rivals, names={"dl": dl, "np": np, "x": x}, rounds=6, seconds=0.002)
+        times = race(rivals, names={"dl": dl, "np": np, "x": x}, rounds=21, seconds=0.002)
         yield times["numpy"] / times["ours"], times["ours"], times["numpy"], x
 
 
