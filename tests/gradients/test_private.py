@@ -6,7 +6,7 @@ The frameworks need these names themselves, so each is broken only while its sel
 from tests.support import run_python
 
 PRELUDE = """
-        import atexit, contextlib, gc, importlib, pytest
+        import atexit, contextlib, gc, importlib, pkgutil, pytest
         gc.disable()  # it would take a third of the time, in the imports and at exit
         atexit.register(gc.freeze)
         from unittest import mock
@@ -14,7 +14,10 @@ PRELUDE = """
         def load(system, *broken):
             with contextlib.ExitStack() as stack:
                 for name, stand_in in broken:
-                    stack.enter_context(mock.patch(name, stand_in))
+                    owner, _, attribute = name.rpartition(".")
+                    stack.enter_context(
+                        mock.patch.object(pkgutil.resolve_name(owner), attribute, stand_in)
+                    )
                 return importlib.import_module(f"dlbridge.gradients.systems.{system}")
 
         def refused(words):

@@ -148,7 +148,8 @@ def test_python_number_that_depends_on_data_is_not_frozen_by_a_trace():
 
 def test_one_compiled_function_tells_wrapped_functions_apart():
     torch.compiler.reset()
-    run = torch.compile(lambda f, x: f(State(x)), fullgraph=True, backend="aot_eager")
+    whole = torch.__version__ >= (2, 13)  # before, a dataclass breaks the graph
+    run = torch.compile(lambda f, x: f(State(x)), fullgraph=whole, backend="aot_eager")
     for scale in (2, 3):
         wrapped = dl.wrap(lambda s, scale=scale: Pair(State(s.position * scale), None), "jax")
         assert run(wrapped, torch.ones(1)).first.position == scale

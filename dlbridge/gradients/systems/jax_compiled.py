@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.export
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad
@@ -128,7 +129,10 @@ def save_in_checkpoints(primitive: Any) -> bool:
     return works
 
 
-_CHEAP = ("add", "sub", "mul", "neg", "integer_pow", "broadcast_in_dim", "reshape", "transpose")
+_CHEAP = (
+    *("add", "sub", "mul", "neg", "integer_pow", "one_minus_square"),
+    *("broadcast_in_dim", "reshape", "transpose"),
+)
 _CALLS = ("jit", "pjit", "custom_jvp_call")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from dlbridge.gradients.shapes import Spec
 from dlbridge.gradients.systems import torch_guards, torch_private
 from dlbridge.gradients.trees import Structure, is_opaque
 from dlbridge.gradients.wrapping import Dispatcher
+
+_TRACES_DATACLASSES = torch.__version__ >= (2, 13)
+"""The Dynamo of 2.10 cannot list an object's attributes."""
 
 _calls: dict[str, Call] = {}
 """What the graphs' keys stand for. PyTorch does not tell when it drops a graph, so these stay."""
@@ -103,6 +107,12 @@ def _is_foreign(x: Any) -> bool:
     )
 
 
+def _holds_dataclass(arguments: Any) -> bool:
+    leaves: list[Any] = []
+    trees.flatten(arguments, lambda x: is_dataclass(x) or is_opaque(x), leaves)
+    return any(is_dataclass(x) for x in leaves)
+
+
 def _specialized(arguments: Any) -> Any:
     """With its value for each number that Dynamo has made symbolic."""
     leaves: list[Any] = []
@@ -138,6 +148,8 @@ def call_while_compiling(dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
     """A graph would keep any object but a tensor for all later calls. Dynamo does not even tell
     two closures of one function apart."""
     leaves: list[Any] = []
+    if not _TRACES_DATACLASSES and _holds_dataclass((args, kwargs)):
+        return untraced(dispatcher, args, kwargs)
     if dispatcher.options.callee.name == "torch":
         trees.flatten((args, kwargs), is_opaque, leaves)
         if not any(_is_foreign(x) for x in leaves):
