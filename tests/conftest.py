@@ -44,6 +44,14 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            dl.Stream()
+        except dl.BridgeError as error:
+            pytest.skip(str(error))
+
+
 @pytest.fixture
 def no_leaks():
     """Fails a test that leaves more tensors, exports or memory alive than it found."""

@@ -96,7 +96,7 @@ def value_and_grad(
                 tape, fun, [given.get(*arg) for arg in enumerate(args)], kwargs, has_aux
             )
         if not recording.varies(value) or value.ndim or is_complex(value):
-            found = describe(value) if isinstance(value, Tensor) else f"{a_type(value)}"
+            found = describe(value) if isinstance(value, Tensor) else a_type(value)
             raise ArgumentTypeError(
                 f"a gradient needs a real floating result with no axes, not {found}. Reduce it "
                 "with xp.sum, or use dl.vjp."

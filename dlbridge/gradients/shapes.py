@@ -11,6 +11,7 @@ import numpy as np
 from dlbridge import _capsule, dtypes
 from dlbridge.dtypes import DType
 from dlbridge.gradients.trees import Structure
+from dlbridge.tensors import summary
 
 _EXACT = (dtypes.INT, dtypes.UINT, dtypes.BOOL)
 _dtype = lru_cache(maxsize=None, typed=True)(dtypes.parse_dtype)
@@ -28,7 +29,7 @@ class Spec(NamedTuple):
         return len(self.shape)
 
     def __repr__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return summary(self.dtype, self.shape)
 
 
 Description = tuple[list[Spec], Structure]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -10,15 +11,13 @@ from typing import Any
 from dlbridge._capsule import Tensor, to
 from dlbridge.bridge import auditing
 from dlbridge.gradients.shapes import Spec
-from dlbridge.tensors import summary
+from dlbridge.tensors import extent, summary
 
 
 def note_copy(reason: str, spec: Spec | Tensor, target: str) -> None:
     """Tells the open audits of a copy that was not made by `to`."""
     if auditing.is_open():
-        nbytes = spec.dtype.itemsize
-        for size in spec.shape:
-            nbytes *= size
+        nbytes = math.prod(spec.shape) * spec.dtype.itemsize
         auditing.record((reason,), nbytes, summary(spec.dtype, spec.shape), target)
 
 
@@ -41,14 +40,7 @@ class _Taken:
         """Adds a tensor's range, and says whether all of it was free."""
         if not tensor.size:
             return True
-        start = tensor.data_ptr
-        itemsize = tensor.dtype.itemsize
-        end = start + itemsize
-        for size, stride in zip(tensor.shape, tensor.strides, strict=True):
-            if stride < 0:
-                start += (size - 1) * stride * itemsize
-            else:
-                end += (size - 1) * stride * itemsize
+        start, end = extent(tensor)
         first, last = bisect_right(self.ends, start), bisect_right(self.starts, end - 1)
         if first < last:
             start, end = min(start, self.starts[first]), max(end, self.ends[last - 1])

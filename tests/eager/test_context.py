@@ -176,10 +176,6 @@ def test_every_op_and_derivative_stays_on_its_device():
 
 @pytest.mark.gpu
 def test_every_op_on_a_real_gpu():
-    try:
-        dl.Stream()
-    except dl.BridgeError as error:
-        pytest.skip(str(error))
     with dl.Stream():
         check_every_op("cuda:0")
         check_policies("cuda:0")

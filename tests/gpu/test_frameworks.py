@@ -18,14 +18,6 @@ extern "C" __global__ void spin(long long cycles) {
 }"""
 
 
-@pytest.fixture(autouse=True)
-def _needs_a_gpu():
-    try:
-        dl.Stream()
-    except dl.BridgeError as error:
-        pytest.skip(str(error))
-
-
 class Torch:
     def __init__(self):
         self.xp = pytest.importorskip("torch")

@@ -224,10 +224,6 @@ def test_jax_compiles_and_differentiates_a_replay():
 
 @pytest.mark.gpu
 def test_a_replay_in_cupy():
-    try:
-        dl.Stream()
-    except dl.BridgeError as error:
-        pytest.skip(str(error))
     f, x, w, _ = problem()
     y = f(*dl.to((x, w), "cupy"))
     assert type(y).__module__ == "cupy" and y.item() == pytest.approx(f(x, w).item(), rel=1e-5)

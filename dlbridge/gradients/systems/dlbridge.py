@@ -18,6 +18,7 @@ from dlbridge.gradients.programs import Call, Outputs, Places, Trail, pick, plac
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 from dlbridge.ops._derivatives import Derivative, Params
 from dlbridge.ops._variables import Variable
+from dlbridge.tensors import add_traits
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
@@ -48,8 +49,7 @@ class DlbridgeCallee(Callee):
     xp = ops
 
     def receive(self, x: Any) -> Any:
-        tensor = to(x, "dlbridge")
-        return _capsule.with_traits(tensor, tensor._traits | _capsule.TRAIT_IMMUTABLE)
+        return add_traits(to(x, "dlbridge"), _capsule.TRAIT_IMMUTABLE)
 
     def follows(self, x: Any) -> bool:
         return scope.is_followed(x)
