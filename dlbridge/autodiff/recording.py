@@ -9,9 +9,8 @@ import numpy as np
 from dlbridge import ops
 from dlbridge._capsule import Tensor
 from dlbridge.eager import scope
-from dlbridge.eager.dispatch import Op, as_tensor
+from dlbridge.eager.dispatch import Op, as_tensor, move
 from dlbridge.eager.errors import CutGradientError, GradientError, describe
-from dlbridge.eager.placement import move
 from dlbridge.eager.specs import FLOAT32, INEXACT, Spec, is_complex, is_narrow
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.ops._elementwise import cast
@@ -27,7 +26,7 @@ class Recorder(scope.Interceptor):
     """That class's name."""
     is_open = False
     """A task that starts within the block inherits the scope, and may outlive the block."""
-    gave_numbers = False
+    was_read = False
     """Whether a tensor that it follows was turned into Python numbers."""
 
     def open(self) -> None:
@@ -50,7 +49,7 @@ class Recorder(scope.Interceptor):
             )
 
     def check_read(self, x: Tensor) -> None:
-        self.gave_numbers = self.gave_numbers or self.follows(x)
+        self.was_read = self.was_read or self.follows(x)
 
     def check_write(self, operands: tuple[Any, ...]) -> None:
         target, value = operands[:2]
@@ -146,9 +145,9 @@ def as_tangent(t: Tensor, like: Tensor) -> Tensor:
 
 def independent(results: list[Any], others: list[Any]) -> list[Any]:
     """Derivatives that can each be written to, without a change to the rest or to `others`."""
-    own = [x if x is None or (_is_at_hand(x) and not x.readonly) else copied(x) for x in results]
+    own = [x if x is None or (_has_memory(x) and not x.readonly) else copied(x) for x in results]
     views = [(i, x) for i, x in enumerate(results) if x is own[i]] + [(-1, x) for x in others]
-    views = [(i, x) for i, x in views if x is not None and _is_at_hand(x) and x.size]
+    views = [(i, x) for i, x in views if x is not None and _has_memory(x) and x.size]
     reach, holder = 0, -1
     for start, end, i in sorted((*extent(x), i) for i, x in views) if len(views) > 1 else ():
         if start >= reach:
@@ -162,5 +161,5 @@ def independent(results: list[Any], others: list[Any]) -> list[Any]:
     return own
 
 
-def _is_at_hand(x: Tensor) -> bool:
+def _has_memory(x: Tensor) -> bool:
     return x._guard is None or x._guard is scope.guard

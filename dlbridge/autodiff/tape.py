@@ -59,7 +59,7 @@ class _Step:
     made: weakref.ref[Tensor] | None
     """Its result, if it has just one."""
 
-    def lets_go(self) -> bool:
+    def release_result(self) -> bool:
         """Frees the result if nothing else holds it, and says whether that was so."""
         if self.made is None:
             return False
@@ -163,7 +163,7 @@ class _Tape(recording.Recorder):
         steps, kept, needed = self._steps, [], set[int]()
         while steps:
             step = steps.pop()
-            if needed.isdisjoint(step.outputs) and step.lets_go():
+            if needed.isdisjoint(step.outputs) and step.release_result():
                 del self._specs[step.outputs[0]]
             else:
                 needed.update(step.inputs)
@@ -214,7 +214,7 @@ class _Tape(recording.Recorder):
         step.log, step.time = log, next(clock)
         self._steps.append(step)
 
-    def check_unspent(self) -> None:
+    def check_not_consumed(self) -> None:
         if self._log is None:
             raise GradientError(
                 "this tape has given its gradient, and has freed its record. To ask more than "
@@ -250,7 +250,7 @@ class GradientTape:
         self._recorder = _Tape(persistent, watch_variables)
 
     def __enter__(self) -> Self:
-        self._recorder.check_unspent()
+        self._recorder.check_not_consumed()
         self._recorder.open()
         return self
 
@@ -259,7 +259,7 @@ class GradientTape:
 
     def watch(self, tensors: Any) -> None:
         """Follows a tensor, or a container of them, from now on."""
-        self._recorder.check_unspent()
+        self._recorder.check_not_consumed()
         for x in trees.flatten(tensors)[0]:
             self._recorder.follow(recording.differentiable(x, "what a tape watches"))
 
@@ -272,7 +272,7 @@ class GradientTape:
         output_gradients: weights for that sum, nested like `target`.
         unconnected: "none" or "zero", for a source that the target does not depend on.
         """
-        self._recorder.check_unspent()
+        self._recorder.check_not_consumed()
         fills = recording.wants_zeros(unconnected)
         targets, nesting = trees.flatten(target)
         weights = trees.leaves_like(nesting, output_gradients, "output_gradients")

@@ -55,7 +55,7 @@ def _evaluate(
     leaves, structure = trees.flatten(result)
     for i, y in enumerate(leaves):
         if not isinstance(y, Tensor) and (is_array(y) or isinstance(y, float | complex)):
-            if not block._recorder.gave_numbers:  # so it is a constant, as in `x if x > 0 else 0.0`
+            if not block._recorder.was_read:  # so it is a constant, as in `x if x > 0 else 0.0`
                 leaves[i] = as_tensor(y)
                 continue
             raise ArgumentTypeError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +12,10 @@ from dlbridge import _capsule, devices
 from dlbridge._capsule import Tensor
 from dlbridge.devices import Device
 from dlbridge.eager.specs import alias
+from dlbridge.eager.table import Row
 from dlbridge.errors import BridgeError, DeviceError, MissingPackageError
 from dlbridge.frameworks import framework_named
 from dlbridge.streams import Stream
-
-if TYPE_CHECKING:
-    from dlbridge.eager.dispatch import Op
 
 _ORIGIN = 1 << 40
 """The address of an outline. Nothing is ever read from it."""
@@ -55,7 +53,7 @@ def kernels() -> CuPyKernels:
     return CuPyKernels()
 
 
-def _view(op: Op, x: Tensor, params: dict[str, Any]) -> Any:
+def _view(op: Row, x: Tensor, params: dict[str, Any]) -> Any:
     """The view that NumPy takes of an outline of `x`. None if it would have to copy."""
     op._rule(x, **params)  # type: ignore[misc]  # raises here, where no frame holds an outline
     if any(type(part) is bool for part in params.get("key", ())):
@@ -85,7 +83,7 @@ def _view(op: Op, x: Tensor, params: dict[str, Any]) -> Any:
     return tuple(map(described, found)) if type(found) is tuple else described(found)
 
 
-def run(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
+def run(op: Row, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
     operands = tuple(alias(x) if isinstance(x, Tensor) else x for x in operands)
     code = device._pair[0]
     if code not in (devices.CUDA, devices.CUDA_MANAGED, devices.ROCM):

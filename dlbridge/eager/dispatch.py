@@ -1,70 +1,38 @@
-"""Ops, their table, and the way from a call to a kernel."""
+"""The way from the call of an op to its kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dlbridge import _capsule, dtypes
+from dlbridge import _capsule
 from dlbridge._capsule import Tensor, run_on_host
-from dlbridge.bridge import asarray
+from dlbridge.bridge import asarray, auditing
 from dlbridge.bridge.reading import PLAIN_VALUES
-from dlbridge.devices import CPU, HOST_CODES, Device
+from dlbridge.devices import CPU, HOST_CODES, Device, is_host
 from dlbridge.eager import cuda, placement, writes
-from dlbridge.eager.errors import OpError, failure
+from dlbridge.eager.errors import OpError, describe, failure
 from dlbridge.eager.scope import PLAIN, Chain, VirtualDevice, current
-from dlbridge.eager.specs import BFLOAT16, Extent, Spec, settle
-from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, a_type
+from dlbridge.eager.specs import BFLOAT16, HOST, Extent, wait_for_memory
+from dlbridge.eager.table import ON_TENSORS, Row
+from dlbridge.eager.table import OPS as OPS
+from dlbridge.errors import BridgeError, CopyRequiredError, NotAnArrayError, a_type
+from dlbridge.tensors import summary
 
 NUMBERS = frozenset({float, int, bool, complex})
 """These stay Python numbers all the way to the kernel, so that they widen no dtype."""
 
-ON_TENSORS = ("direct", "call")
-OPS: dict[str, Op] = {}
 
-
-class Op:
+class Op(Row):
     """One operation. Calling it runs it: tensors and numbers by position, the rest by keyword.
 
     Users meet ops, and may count on `name` and `kernel`. The other members are the package's own.
     """
 
-    __slots__ = ("_derivative", "_host", "_kind", "_rule", "kernel", "name")
-
-    def __init__(
-        self,
-        name: str,
-        kernel: Callable[..., Any] | None,
-        rule: Callable[..., Any] | None,
-        derivative: Any,
-        *,
-        host: Callable[..., Any] | None = None,
-        kind: str = "compute",
-        listed: bool = True,
-    ) -> None:
-        self.name = name
-        self.kernel: Callable[..., Any] = kernel or (
-            lambda xp, *a, **params: getattr(xp, name)(*a, **params)
-        )
-        """`kernel(xp, *arrays, **params)`, for an array namespace. By default, its namesake."""
-        self._host = host or (partial(kernel, np) if kernel else getattr(np, name))
-        """The kernel for NumPy."""
-        self._rule = rule
-        """Gives `(shape, dtype)` from operands without values, or a list of them for several
-        results. It is None, or gives None, where the values decide."""
-        self._derivative = derivative
-        self._kind = kind
-        """One of "compute", "elementwise", "view"; "write", which changes its first operand;
-        "direct", whose kernel takes and gives tensors on any devices; and "call", which is like
-        that, and whose kernel runs other ops."""
-        if listed and OPS.setdefault(name, self) is not self:
-            raise ArgumentError(f"there is an op named {name!r} already. Choose another name.")
-
-    def __repr__(self) -> str:
-        return f"<op {self.name}>"
+    __slots__ = ()
 
     def __call__(self, /, *operands: Any, **params: Any) -> Any:
         if current.get() is PLAIN:
@@ -76,34 +44,14 @@ class Op:
                 return result
         return apply(self, operands, params)
 
-    def _infer(
-        self, operands: tuple[Any, ...], params: dict[str, Any], device: Device
-    ) -> Spec | list[Spec] | None:
-        """What the op would give, or None if only running it can tell."""
-        try:
-            found = self._rule(*operands, **params) if self._rule else None
-            if isinstance(found, list):
-                return [_spec(device, *each) for each in found]
-            return None if found is None else _spec(device, *found)
-        except Exception as error:
-            raise failure(error, self.name, operands, params) from error
-
 
 class CheckedOp(Op):
-    """An op that writes, or whose kernel takes tensors, which has no short way to its kernel."""
+    """An op that always goes through `apply`, because it writes or its kernel takes tensors."""
 
     __slots__ = ()
 
     def __call__(self, /, *operands: Any, **params: Any) -> Any:
         return apply(self, operands, params)
-
-
-_FROM_NUMPY = {dtype._numpy: dtype for dtype in dtypes.BY_NAME.values() if dtype._numpy is not None}
-
-
-def _spec(default: Device, shape: Any, dtype: Any, device: Device | None = None) -> Spec:
-    known = _FROM_NUMPY.get(dtype) if isinstance(dtype, np.dtype) else None
-    return Spec(tuple(shape), known or dtypes.parse_dtype(dtype), device or default)
 
 
 def is_array(x: Any) -> bool:
@@ -123,7 +71,37 @@ def as_tensor(x: Any, device: Device | None = None) -> Tensor:
             raise NotAnArrayError(
                 f"an operand must be an array or a number, not {a_type(x)}."
             ) from None
-    return placement.move(asarray(x), device or current.get().settings.device)
+    return move(asarray(x), device or current.get().settings.device)
+
+
+def move(x: Tensor, device: Device) -> Tensor:
+    """`x` on `device`. If the source or the destination is a virtual device, it runs the op."""
+    source = x.device
+    if source == device:
+        return x
+    if isinstance(source, VirtualDevice) and isinstance(device, VirtualDevice):
+        return move(move(x, HOST), device)
+    mover = device if isinstance(device, VirtualDevice) else source
+    moved: Tensor = apply(OPS["to_device"], (x,), {"device": device}, mover)
+    return moved
+
+
+def _copy_operand(x: Tensor, device: Device, op: Op, warn: bool) -> Tensor:
+    if auditing.is_strict():
+        raise CopyRequiredError(
+            f"{op.name} needs a copy of {describe(x)} on {device}, and a strict audit is open. "
+            "Ask for it with x.to_device().",
+            ("device",),
+        )
+    if warn:
+        message = f"{op.name}: {describe(x)} was copied to {device}, where another operand is."
+        warnings.warn(message, RuntimeWarning, stacklevel=auditing.caller()[2])
+    with auditing.paused():
+        moved = move(x, device)
+        if is_host(x.device) and is_host(device):  # a move between CPU devices shares
+            moved = OPS["copy"](moved)
+    auditing.record(("device",), x.nbytes, summary(x.dtype, x.shape), str(device))
+    return moved
 
 
 def _as_operands(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -138,7 +116,7 @@ def _as_operands(op: Op, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         raise
 
 
-def _beside_bfloat16(operands: tuple[Any, ...], device: Device) -> tuple[Any, ...]:
+def _numbers_as_bfloat16(operands: tuple[Any, ...], device: Device) -> tuple[Any, ...]:
     """NumPy lets a Python number widen bfloat16, which is none of its own dtypes."""
     if any(isinstance(x, Tensor) and x.dtype not in (BFLOAT16, "bool") for x in operands):
         return operands
@@ -168,12 +146,15 @@ def apply(
         elif not isinstance(x, Extent):
             return apply(op, _as_operands(op, operands), params, device)
     if mixed and op._kind not in ON_TENSORS:
-        operands, found = placement.place(op, operands, params, settings)
+        found, elsewhere = placement.plan(op, operands, params, settings)
+        warn = settings.placement == "warn"
+        copies = {key: _copy_operand(x, found, op, warn) for key, x in elsewhere.items()}
+        operands = tuple(copies.get(id(x), x) for x in operands)
     device = device or found or settings.device
     if has_numbers and op._kind == "elementwise":
         for x in operands:
             if isinstance(x, Tensor) and x.dtype is BFLOAT16:
-                operands = _beside_bfloat16(operands, device)
+                operands = _numbers_as_bfloat16(operands, device)
                 break
     if chain is None:
         return execute(op, operands, params, device)
@@ -211,17 +192,17 @@ def execute(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: D
     if op._kind in ON_TENSORS:
         return op._host(*operands, **params)
     if op._kind == "write":
-        writes.announce(_written(operands, params.get("key"), device))
-    for is_settled in (False, True):
+        writes.prepare(_written(operands, params.get("key"), device))
+    for has_waited in (False, True):
         try:
             if code in HOST_CODES:
                 result = run_on_host(op._host, operands, params, index if code == CPU else 0)
             else:
-                result = cuda.run(op, operands, params, device) if is_settled else None
+                result = cuda.run(op, operands, params, device) if has_waited else None
         except Exception as error:
             raise failure(error, op.name, operands, params) from error
         if result is not None:
             return result
         for x in operands:
-            settle(x)
+            wait_for_memory(x)
     raise failure(TypeError("an operand has no values here."), op.name, operands, params)

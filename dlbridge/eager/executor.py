@@ -86,8 +86,8 @@ def _drop_locals(error: BaseException | None) -> None:
 
 
 def _reads_from(job: Job, target: Tensor) -> bool:
-    at_hand = (x for x in job.reads if isinstance(x, Tensor) and not x._traits & ABSENT)
-    return any(overlaps(alias(x), target) for x in at_hand)
+    in_memory = (x for x in job.reads if isinstance(x, Tensor) and not x._traits & ABSENT)
+    return any(overlaps(alias(x), target) for x in in_memory)
 
 
 class Executor:

@@ -13,7 +13,7 @@ from dlbridge.eager import scope
 from dlbridge.eager.dispatch import OPS, Op, execute, proceed
 from dlbridge.eager.errors import OpError, describe, like
 from dlbridge.eager.executor import Executor, Job
-from dlbridge.eager.specs import ABSENT, Spec, settle
+from dlbridge.eager.specs import ABSENT, Spec, wait_for_memory
 
 _TINY = 256
 """On so few elements, an elementwise op takes less time than handing it to the worker would."""
@@ -131,7 +131,7 @@ class Queue(scope.Interceptor):
             if (other := _promise_of(x)) is not None and other.queue is not self:
                 other.job.wait()
             elif isinstance(x, Tensor) and other is None:
-                settle(x)
+                wait_for_memory(x)
         read_only = is_view and (operands[0].readonly or op.name == "broadcast_to")
         traits = _capsule.TRAIT_PROTECTED if read_only else 0
         results = tuple(

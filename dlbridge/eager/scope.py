@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from dlbridge._capsule import Tensor
 from dlbridge.devices import Device
 from dlbridge.eager.specs import HOST
 
-if TYPE_CHECKING:
-    from dlbridge.eager.dispatch import Op
+Op: TypeAlias = Any
+"""A `dispatch.Op`. That module imports this one."""
 
 FORWARD, REVERSE, STAGING, EXECUTION = range(4)
 """Ranks. An op meets the lowest first, and within a rank the interceptor that came last. So a tape

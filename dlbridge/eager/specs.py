@@ -92,7 +92,7 @@ def make_proxy(kind: type[P], spec: Spec) -> P:
     return proxy
 
 
-def settle(x: Any) -> None:
+def wait_for_memory(x: Any) -> None:
     """Returns once `x` has its memory, or raises why it will not get any."""
     if isinstance(x, Tensor) and x._traits & ABSENT and (guard := x._guard) is not None:
         guard(x, "inspect")
@@ -100,5 +100,5 @@ def settle(x: Any) -> None:
 
 def alias(x: Tensor) -> Tensor:
     """The same memory as another tensor, of which no tape and no guard knows."""
-    settle(x)
+    wait_for_memory(x)
     return _capsule.with_traits(x, x._traits)

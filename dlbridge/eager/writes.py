@@ -10,7 +10,7 @@ from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import writing
 from dlbridge.eager.errors import describe
-from dlbridge.eager.specs import settle
+from dlbridge.eager.specs import wait_for_memory
 from dlbridge.errors import ReadOnlyError
 
 
@@ -46,9 +46,9 @@ def notify(target: Tensor) -> None:
                 watcher.before_write(target)
 
 
-def announce(target: Tensor) -> None:
+def prepare(target: Tensor) -> None:
     """Returns when `target` may be written to."""
-    settle(target)
+    wait_for_memory(target)
     if target.readonly:
         raise ReadOnlyError(
             f"cannot write to {describe(target)}: it is read-only, immutable or a broadcast view. "

@@ -97,7 +97,7 @@ from dlbridge.ops._elementwise import (
     trunc,
     where,
 )
-from dlbridge.ops._indexing import take, take_along_axis
+from dlbridge.ops._indexing import repeat, take, take_along_axis
 from dlbridge.ops._manipulation import (
     broadcast_arrays,
     broadcast_shapes,
@@ -109,7 +109,6 @@ from dlbridge.ops._manipulation import (
     matrix_transpose,
     moveaxis,
     permute_dims,
-    repeat,
     reshape,
     roll,
     squeeze,

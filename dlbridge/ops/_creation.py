@@ -11,8 +11,8 @@ from dlbridge import _capsule, bridge, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import Device, is_host
 from dlbridge.eager import trees
-from dlbridge.eager.dispatch import NUMBERS, Op, apply, as_tensor
-from dlbridge.eager.placement import find_device, move
+from dlbridge.eager.dispatch import NUMBERS, Op, apply, as_tensor, move
+from dlbridge.eager.placement import find_device
 from dlbridge.errors import CopyRequiredError
 from dlbridge.ops import _manipulation, _rules
 from dlbridge.ops._derivatives import CONSTANT, Linear

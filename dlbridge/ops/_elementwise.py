@@ -91,7 +91,7 @@ def _sign_rule(g: Any, y: Any, x: Any) -> Any:
     return 1j * y * imag(g * conj(y)) / nonzero_or_one(abs(x)) if is_complex(x) else zeros(g)
 
 
-def _across(a: Any, b: Any, c: Any) -> Any:
+def _over_squared_length(a: Any, b: Any, c: Any) -> Any:
     length = nonzero_or_one(hypot(a, b))
     return c / length / length
 
@@ -160,7 +160,10 @@ nextafter = _binary("nextafter", Pointwise(_same, _flat))
 copysign = _binary("copysign", Pointwise(lambda g, _y, a, b: g * sign(a) * _sign_of(b), _flat))
 atan2 = _binary(
     "atan2",
-    Pointwise(lambda g, _y, a, b: g * _across(a, b, b), lambda g, _y, a, b: -g * _across(a, b, a)),
+    Pointwise(
+        lambda g, _y, a, b: g * _over_squared_length(a, b, b),
+        lambda g, _y, a, b: -g * _over_squared_length(a, b, a),
+    ),
 )
 hypot = _binary(
     "hypot",

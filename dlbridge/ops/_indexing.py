@@ -69,7 +69,7 @@ def _getitem_rule(x: Tensor, *arrays: Tensor, key: Key) -> Any:
     if any(array.dtype.code == dtypes.BOOL for array in arrays):
         return None
     nothing = np.empty(x.shape, np.dtype([]))  # elements of no bytes
-    return nothing[join(key, [_rules.hollow(array) for array in arrays])].shape, x.dtype
+    return nothing[join(key, [_rules.zero_strided(array) for array in arrays])].shape, x.dtype
 
 
 def _scatter_kernel(xp: Any, g: Any, *arrays: Any, key: Key, shape: tuple[int, ...]) -> Any:
@@ -169,7 +169,7 @@ def along(x: Tensor, indices: Tensor, axis: int) -> Key:
 
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
-    """For each lane along an axis, the elements at that lane's own indices.
+    """Picks along an axis, with indices of its own for each row, as `torch.gather` does.
 
     >>> dl.ops.take_along_axis(dl.asarray([[1, 2], [3, 4]]), dl.asarray([[1], [0]])).tolist()
     [[2], [3]]
@@ -179,3 +179,42 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
     if indices.ndim != x.ndim:
         raise refusal("take_along_axis", (x, indices), "both need the same number of axes")
     return getitem(x, along(x, indices, axis_of(x, axis, "take_along_axis")))
+
+
+def _repeat_rule(x: Tensor, *counts: Tensor, axis: int, repeats: int | None = None) -> Any:
+    if repeats is None:
+        return None
+    return (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :]), x.dtype
+
+
+def _repeat_vjp(g: Tensor, _y: Any, _x: Any, *counts: Tensor, axis: int, **params: Any) -> Tensor:
+    places = _repeat(_creation.places(_x.shape[axis], g.device), *counts, axis=0, **params)
+    return scatter(g, (slice(None),) * axis + (places,), _x.shape)
+
+
+_repeat = Op(
+    "repeat",
+    lambda xp, x, counts=None, *, axis, repeats=None: xp.repeat(
+        x, counts if repeats is None else repeats, axis=axis
+    ),
+    _repeat_rule,
+    Linear(_repeat_vjp),
+)
+
+
+def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
+    """Repeats each element, by one count or by an array of them.
+
+    >>> dl.ops.repeat(dl.ops.arange(2), 2)
+    Tensor([0, 0, 1, 1], dtype=int64)
+    """
+    x = _manipulation.reshape(x, -1) if axis is None else as_tensor(x)
+    axis = axis_of(x, axis or 0, "repeat")
+    if not isinstance(repeats, int | np.integer):
+        counts = as_tensor(repeats, x.device)
+        if counts.dtype == "uint64":  # which NumPy will not cast by itself
+            counts = OPS["astype"](counts, dtype=np.dtype(np.int64))
+        return _repeat(x, counts, axis=axis)
+    if repeats < 0:
+        raise refusal("repeat", (x, repeats), "a count cannot be negative")
+    return _repeat(x, axis=axis, repeats=int(repeats))

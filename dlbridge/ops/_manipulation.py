@@ -12,8 +12,7 @@ import numpy as np
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
-from dlbridge.eager.dispatch import OPS, CheckedOp, Op, as_tensor
-from dlbridge.eager.placement import move
+from dlbridge.eager.dispatch import CheckedOp, Op, as_tensor, move
 from dlbridge.eager.scope import VirtualDevice
 from dlbridge.eager.specs import Extent, alias
 from dlbridge.ops import _rules
@@ -59,19 +58,6 @@ def _concat_rule(*arrays: Tensor, axis: int) -> Any:
 def _concat_vjp(g: Tensor, _y: Any, *_arrays: Any, axis: int) -> list[Tensor]:
     ends = [0, *itertools.accumulate(x.shape[axis] for x in _arrays)]
     return [g[(slice(None),) * axis + (slice(a, b),)] for a, b in itertools.pairwise(ends)]
-
-
-def _repeat_rule(x: Tensor, *counts: Tensor, axis: int, repeats: int | None = None) -> Any:
-    if repeats is None:
-        return None
-    return (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :]), x.dtype
-
-
-def _repeat_vjp(g: Tensor, _y: Any, _x: Any, *counts: Tensor, axis: int, **params: Any) -> Tensor:
-    from dlbridge.ops import _creation, _indexing
-
-    places = _repeat(_creation.places(_x.shape[axis], g.device), *counts, axis=0, **params)
-    return _indexing.scatter(g, (slice(None),) * axis + (places,), _x.shape)
 
 
 def _to_device_vjp(g: Tensor, _y: Any, _x: Any, **_: Any) -> Tensor:
@@ -133,14 +119,6 @@ _roll: Op = Op(
     lambda xp, x, shift, axis: xp.roll(x, shift, axis=axis),
     _rules.unchanged,
     Linear(lambda g, _y, _x, shift, axis: _roll(g, shift=tuple(-n for n in shift), axis=axis)),
-)
-_repeat = Op(
-    "repeat",
-    lambda xp, x, counts=None, *, axis, repeats=None: xp.repeat(
-        x, counts if repeats is None else repeats, axis=axis
-    ),
-    _repeat_rule,
-    Linear(_repeat_vjp),
 )
 CheckedOp(
     "to_device",
@@ -343,24 +321,6 @@ def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Tensor:
     if len(shifts) not in (1, len(axes)):
         raise refusal("roll", (x,), f"the shifts {shift} do not match the axes {axis}")
     return _roll(x, shift=shifts * len(axes) if len(shifts) == 1 else shifts, axis=axes)
-
-
-def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
-    """Repeats each element, by one count or by an array of them.
-
-    >>> dl.ops.repeat(dl.ops.arange(2), 2)
-    Tensor([0, 0, 1, 1], dtype=int64)
-    """
-    x = reshape(x, -1) if axis is None else as_tensor(x)
-    axis = axis_of(x, axis or 0, "repeat")
-    if not isinstance(repeats, int | np.integer):
-        counts = as_tensor(repeats, x.device)
-        if counts.dtype == "uint64":  # which NumPy will not cast by itself
-            counts = OPS["astype"](counts, dtype=np.dtype(np.int64))
-        return _repeat(x, counts, axis=axis)
-    if repeats < 0:
-        raise refusal("repeat", (x, repeats), "a count cannot be negative")
-    return _repeat(x, axis=axis, repeats=int(repeats))
 
 
 def tile(x: Any, repetitions: tuple[int, ...], /) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 from dlbridge import _capsule, devices
 from dlbridge._capsule import Tensor, run_on_host
 from dlbridge.eager import placement, scope
-from dlbridge.eager.dispatch import OPS, apply
+from dlbridge.eager.dispatch import OPS, apply, move
 from dlbridge.eager.errors import describe, failure, like
 from dlbridge.eager.scope import PLAIN, VirtualDevice, current
 from dlbridge.eager.specs import HOST, Proxy, alias
@@ -109,7 +109,7 @@ def _values(x: Tensor) -> Any:
         member.check_read(x)
     if not devices.is_host(x.device):
         with scope.only(lambda member: member.rank == scope.STAGING):
-            x = placement.move(x, HOST)
+            x = move(x, HOST)
     return _capsule.as_ndarray(alias(x))
 
 
@@ -168,7 +168,7 @@ def _namespace(x: Tensor, /, *, api_version: str | None = None) -> Any:
 def _to_device(x: Tensor, device: object, /, *, stream: Any = None) -> Tensor:
     target = placement.find_device(device, x.device)
     if stream is None:
-        return placement.move(x, target)
+        return move(x, target)
     if isinstance(target, VirtualDevice) or isinstance(x.device, VirtualDevice):
         raise ArgumentError("a custom device has no streams. Leave stream= out.")
     return apply(OPS["to_device"], (x,), {"device": target, "stream": stream})

@@ -22,7 +22,7 @@ def _matmul_rule(a: Any, b: Any) -> Any:
         raise ValueError("the last axis of the first must match the rows of the second")
     batch = np.broadcast_shapes(left[:-2], right[:-2])
     columns = right[-1:] if len(right) > 1 else ()
-    return (*batch, *left[-2:-1], *columns), _rules.trial("matmul", (a, b), {}).dtype
+    return (*batch, *left[-2:-1], *columns), _rules.dry_run("matmul", (a, b), {}).dtype
 
 
 def _as_matrices(g: Tensor, a: Any, b: Any) -> Tensor:

@@ -15,7 +15,7 @@ from dlbridge.eager.errors import describe, like
 Rule = Callable[..., Any]
 
 
-def hollow(x: Any) -> Any:
+def zero_strided(x: Any) -> Any:
     """An array of zeros like `x`, all at one address."""
     if not isinstance(x, Tensor):
         return x
@@ -31,7 +31,7 @@ def shape_of(x: Any) -> tuple[int, ...]:
     return getattr(x, "shape", ())
 
 
-def trial(name: str, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+def dry_run(name: str, operands: Sequence[Any], params: dict[str, Any]) -> Any:
     """The kernel's result on tiny operands, which has the right dtype."""
     with np.errstate(all="ignore"):
         return np.asarray(OPS[name]._host(*map(_tiny, operands), **params))
@@ -48,7 +48,7 @@ def broadcasting(name: str) -> Rule:
             *params.values(),
         )
         if key not in known:
-            known[key] = trial(name, operands, params).dtype
+            known[key] = dry_run(name, operands, params).dtype
         return shape, known[key]
 
     return rule
@@ -58,7 +58,7 @@ def viewing(name: str) -> Rule:
     """For a kernel that touches no element."""
 
     def rule(x: Tensor, **params: Any) -> Any:
-        result = OPS[name]._host(hollow(x), **params)
+        result = OPS[name]._host(zero_strided(x), **params)
         if isinstance(result, tuple):
             return [(part.shape, part.dtype) for part in result]
         return result.shape, result.dtype
@@ -72,13 +72,13 @@ def reducing(name: str) -> Rule:
         shape = [1 if i in axes else n for i, n in enumerate(x.shape)]
         kept = shape if params["keepdims"] else [n for i, n in enumerate(shape) if i not in axes]
         harmless = {key: value for key, value in params.items() if key != "correction"}
-        return kept, trial(name, (x,), harmless).dtype
+        return kept, dry_run(name, (x,), harmless).dtype
 
     return rule
 
 
 def same_shape(name: str) -> Rule:
-    return lambda x, **params: (x.shape, trial(name, (x,), params).dtype)
+    return lambda x, **params: (x.shape, dry_run(name, (x,), params).dtype)
 
 
 def unchanged(x: Tensor, *_: Any, **__: Any) -> Any:

@@ -88,9 +88,9 @@ def _product_weights(y: Tensor, x: Tensor, axis: Any, dtype: Any) -> Tensor:
     """The product of all the other elements, without a division, which a zero would spoil."""
     order = (*axis, *(i for i in range(x.ndim) if i not in axis))
     turned = permute_dims(cast(x, y.dtype), order)
-    lanes = reshape(turned, (_count(x, axis), *turned.shape[len(axis) :]))
-    before = _delayed(cumulative_prod(lanes, axis=0), 0, 1, 1)
-    after = flip(_delayed(cumulative_prod(flip(lanes, axis=0), axis=0), 0, 1, 1), axis=0)
+    rows = reshape(turned, (_count(x, axis), *turned.shape[len(axis) :]))
+    before = _delayed(cumulative_prod(rows, axis=0), 0, 1, 1)
+    after = flip(_delayed(cumulative_prod(flip(rows, axis=0), axis=0), 0, 1, 1), axis=0)
     return permute_dims(
         reshape(before * after, turned.shape), tuple(map(order.index, range(x.ndim)))
     )

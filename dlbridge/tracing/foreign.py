@@ -14,9 +14,10 @@ import numpy as np
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.dtypes import DType, parse_dtype
-from dlbridge.eager.dispatch import NUMBERS, ON_TENSORS
+from dlbridge.eager.dispatch import NUMBERS
 from dlbridge.eager.errors import TraceError
 from dlbridge.eager.specs import INEXACT
+from dlbridge.eager.table import ON_TENSORS
 from dlbridge.errors import MissingPackageError
 from dlbridge.ops._derivatives import CONSTANT
 from dlbridge.ops._indexing import ARRAY, Key, join

@@ -89,7 +89,7 @@ class _Trace:
         self.replay = Replayer(self.graph)
         self.foreign_constants: dict[Any, Any] = {}
 
-    def hides_a_derivative(self) -> bool:
+    def must_run_eagerly(self) -> bool:
         """Whether a recorder needs something that only the function itself can show it."""
         if not any(member.rank <= scope.REVERSE for member in scope.active()):
             return False
@@ -145,7 +145,7 @@ class TracedFunction:
         call = _take_apart(args, kwargs)
         if not any(isinstance(member, Tracer) for member in scope.active()):
             found = self._trace_for(call)
-            if call.backend is not None or not found.hides_a_derivative():
+            if call.backend is not None or not found.must_run_eagerly():
                 return found.run(call)
         arrays = map(as_tensor, call.arrays)
         pairs = zip(call.leaves, call.signature, strict=True)

@@ -10,8 +10,9 @@ import numpy as np
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.eager import scope, writes
-from dlbridge.eager.dispatch import ON_TENSORS, apply
+from dlbridge.eager.dispatch import apply
 from dlbridge.eager.errors import like
+from dlbridge.eager.table import ON_TENSORS
 from dlbridge.tracing.graph import Graph, Node, Value
 
 _FILE = "<dlbridge graph>"
@@ -89,7 +90,7 @@ class Replayer:
         graph = self.graph
         if self._compiled is not None and scope.current.get().chain is None:
             for variable in self._written:
-                writes.announce(variable)
+                writes.prepare(variable)
             operands = (*arguments, *self._variables)
             try:
                 results = _capsule.run_on_host(self._compiled, operands, {}, self._index)

@@ -10,9 +10,9 @@ from typing import Any
 from dlbridge import devices, dtypes, ops
 from dlbridge._capsule import Tensor
 from dlbridge.eager import placement, scope, trees
-from dlbridge.eager.dispatch import CheckedOp, Op, apply, as_tensor
+from dlbridge.eager.dispatch import CheckedOp, Op, apply, as_tensor, move
 from dlbridge.eager.errors import PlacementError, describe, failure
-from dlbridge.eager.specs import Proxy, Spec, make_proxy, settle
+from dlbridge.eager.specs import Proxy, Spec, make_proxy, wait_for_memory
 from dlbridge.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -63,7 +63,7 @@ class CustomDevice(scope.VirtualDevice):
     """A device that `register_device` made. It equals its name."""
 
     _kind = "custom"
-    _way_out = "Copy it out with x.to_device('cpu')"
+    _remedy = "Copy it out with x.to_device('cpu')"
 
     def __init__(self, name: str, handler: Any) -> None:
         if not isinstance(name, str) or not name:
@@ -92,10 +92,10 @@ class CustomDevice(scope.VirtualDevice):
     def _refusal(self, x: Tensor) -> ExchangeError:
         return ExchangeError(
             f"{describe(x)} belongs to a {self._kind} device, and is not in local memory. "
-            f"{self._way_out}."
+            f"{self._remedy}."
         )
 
-    def _able_to(self, name: str) -> None:
+    def _require_method(self, name: str) -> None:
         if not callable(getattr(self._handler, name, None)):
             raise ArgumentTypeError(
                 f"the device {self} cannot {name}: its handler, {a_type(self._handler)}, has "
@@ -104,13 +104,13 @@ class CustomDevice(scope.VirtualDevice):
 
     def pack(self, tensors: Sequence[Any]) -> Tensor:
         """One tensor on this device, made of several. Gradients pass through."""
-        self._able_to("pack")
+        self._require_method("pack")
         packed: Tensor = apply(PACK, tuple(map(as_tensor, tensors)), {"device": self}, self)
         return packed
 
     def unpack(self, x: Tensor) -> tuple[Tensor, ...]:
         """The tensors that `x` is made of. Gradients pass through."""
-        self._able_to("unpack")
+        self._require_method("unpack")
         if not isinstance(x, Tensor) or x.device is not self:
             raise PlacementError(f"{self} can unpack only its own tensors, not {describe(x)}.")
         parts: tuple[Tensor, ...] = UNPACK(x)
@@ -137,7 +137,7 @@ class CustomDevice(scope.VirtualDevice):
         if op.name == "to_device" and params["device"] is self:
             return self._wrap(handler.copy_in(*operands), ())
         if op.name == "to_device":
-            return placement.move(ops.identity(handler.copy_out(*values)), params["device"])
+            return move(ops.identity(handler.copy_out(*values)), params["device"])
         result = handler.execute(op, values, params)
         if type(result) in (tuple, list):
             return tuple(self._wrap(value, operands) for value in result)
@@ -151,7 +151,7 @@ class CustomDevice(scope.VirtualDevice):
             )
         for x in operands:
             if isinstance(x, Proxy) and not isinstance(x, DeviceTensor):
-                settle(x)
+                wait_for_memory(x)
         # The handler's own ops are queued if the caller's are, and hidden from everyone else.
         settings = scope.Settings(queue=scope.current.get().settings.queue)
         with scope.only(lambda member: member.rank == scope.EXECUTION, settings):
@@ -164,7 +164,7 @@ class CustomDevice(scope.VirtualDevice):
 
 
 def _pack_vjp(g: Any, _y: Any, *_parts: Any, device: CustomDevice) -> list[Tensor]:
-    return [placement.move(h, x.device) for h, x in zip(device.unpack(g), _parts, strict=True)]
+    return [move(h, x.device) for h, x in zip(device.unpack(g), _parts, strict=True)]
 
 
 PACK = CheckedOp(

@@ -14,10 +14,10 @@ from dlbridge import ops
 from dlbridge._capsule import Tensor
 from dlbridge.devices import Device, is_host
 from dlbridge.dtypes import DType
-from dlbridge.eager.dispatch import CheckedOp, Op, apply, execute
+from dlbridge.eager.dispatch import CheckedOp, Op, apply, execute, move
 from dlbridge.eager.errors import PlacementError, describe, like
 from dlbridge.eager.executor import Executor, Job
-from dlbridge.eager.placement import find_device, move
+from dlbridge.eager.placement import find_device
 from dlbridge.eager.specs import HOST, Proxy, Spec, make_proxy, spec_of
 from dlbridge.errors import ArgumentError, ExchangeError
 from dlbridge.ops._derivatives import CONSTANT
@@ -93,7 +93,7 @@ class _Handler:
     def unpack(self, value: _Parts) -> tuple[Tensor, ...]:
         return value.tensors
 
-    def _blame(self, error: BaseException, index: int) -> Exception:
+    def _component_error(self, error: BaseException, index: int) -> Exception:
         return like(error, f"component {index} ({self.components[index]}): {error}")
 
     def _run(self, calls: list[Callable[[], Any]], reads: list[tuple[Any, ...]]) -> list[Any]:
@@ -113,7 +113,7 @@ class _Handler:
                 index, results[index], error = ended.get()
                 jobs[index].wait()  # until it has let go of its operands
                 if error is not None:
-                    raise self._blame(error, index) from error
+                    raise self._component_error(error, index) from error
         except BaseException:
             for executor, job in zip(self.executors, jobs, strict=True):
                 executor.cancel("another component failed", only=job)
@@ -137,7 +137,7 @@ class _Handler:
             try:
                 found.append(op._infer(*share))
             except Exception as error:
-                raise self._blame(error, index) from error
+                raise self._component_error(error, index) from error
         return None if found[0] is None else found
 
     def execute(self, op: Op, operands: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -176,7 +176,7 @@ class ParallelDevice(CustomDevice):
     """
 
     _kind = "parallel"
-    _way_out = "Get its components with device.unpack(x)"
+    _remedy = "Get its components with device.unpack(x)"
 
     def __init__(self, components: Sequence[object], *, name: str | None = None) -> None:
         if isinstance(components, str) or not components:
