@@ -1,7 +1,7 @@
 """Gradients across frameworks.
 
-`wrapping` turns a call into a flat program, `programs` derives others from it, and each file in
-`systems` ties programs to one autodiff system, once as the caller and once as the callee.
+`dispatching` turns a call into a flat program, `programs` derives others from it, and `systems`
+ties programs to each autodiff system, once as the caller and once as the callee.
 """
 
 from dlbridge.gradients.errors import CapturedParameterWarning

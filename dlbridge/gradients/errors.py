@@ -15,6 +15,10 @@ class OutputError(BridgeError, ValueError):
     """The results of a function cannot be told ahead, or are not as they were told."""
 
 
+class FallBackToLoop(Exception):
+    """A vectorised call cannot go on, and is made again row by row. Users never see this."""
+
+
 class CapturedParameterWarning(UserWarning):
     """A wrapped function uses trainable parameters that are not among its arguments.
 

@@ -164,8 +164,8 @@ class Batched(Program):
         return self.parent.replay.derive(Batched, self.shared)
 
 
-class Trail:
-    """What a caller learns if a program really runs, instead of being traced."""
+class RunInfo:
+    """The output structure and the saved backward function. Empty while tracing."""
 
     __slots__ = ("pullback", "structure", "wrt")
 
@@ -209,27 +209,27 @@ class Call:
                 f"cannot differentiate {self.program.signature.title}: {self.program.obstacle}."
             )
 
-    def run(self, operands: Sequence[Any], trail: Trail) -> list[Any]:
+    def run(self, operands: Sequence[Any], run_info: RunInfo) -> list[Any]:
         """The callee's outputs, for operands of any framework that no autodiff is following."""
         self.check()
         program, callee = self.program, self.program.callee
         with callee.scope(operands):
             received = [callee.receive(x) for x in operands]
-            if trail.wrt and program.is_forward:
-                outputs, trail.structure, trail.pullback = callee.keep(
-                    program, self.constants, received, trail.wrt
+            if run_info.wrt and program.is_forward:
+                outputs, run_info.structure, run_info.pullback = callee.keep(
+                    program, self.constants, received, run_info.wrt
                 )
             else:
-                outputs, trail.structure = callee.run(program, self.constants, received)
+                outputs, run_info.structure = callee.run(program, self.constants, received)
                 if not program.is_forward and callee.is_set(outputs.pop()):
                     raise program.signature.drift_error()
             return sharing.sent_home(outputs, operands[0], received[0])
 
     def run_traced(self, operands: Sequence[Any], expected: Sequence[Spec]) -> list[Any]:
         """As `run`, for a caller that has been told what the outputs will be."""
-        trail = Trail()
-        outputs = self.run(operands, trail)
-        self.program.signature.check_results(outputs, trail.structure, expected)
+        run_info = RunInfo()
+        outputs = self.run(operands, run_info)
+        self.program.signature.check_results(outputs, run_info.structure, expected)
         return outputs
 
     def pull(self, pullback: Pullback, of: Places, cotangents: Sequence[Any]) -> list[Any]:

@@ -53,7 +53,7 @@ class Signature:
         self.results: Structure = trees.LEAF
         """The structure of the results, as last seen or inferred."""
         self.varies = False
-        """Whether that has been another before, so that it may not be that of an earlier call."""
+        """True once two calls have returned different structures."""
         self._has_results = False
         self.promised: list[Structure] = []
         """The structures that callers have been told while tracing."""

@@ -35,9 +35,9 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
     run("""
         import torch
         torch.func.grad(lambda x: sine(x).sum())(torch.ones(2))
-        for constant in load("torch")._FALSE, load("torch_guards")._NO_STATE:
+        for constant in load("torch.callee")._FALSE, load("torch.guards")._NO_STATE:
             assert not dl.to(constant, "numpy").any()  # no tracer of that transform
-        private = load("torch_private")
+        private = load("torch.private")
         assert private.in_transform is torch._C._are_functorch_transforms_active
         assert private.outside_transforms is torch._C._DisableFuncTorch
         assert private.is_legacy_batched is torch._C._functorch.is_legacy_batchedtensor
@@ -57,7 +57,7 @@ def test_pytorch_fallbacks_give_the_same_gradients():
         import jax, torch
         from torch.autograd import forward_ad
         private = load(
-            "torch_private",
+            "torch.private",
             ("torch._C._are_functorch_transforms_active", lambda: False),
             ("torch._C._DisableFuncTorch", contextlib.nullcontext),
             ("torch._C._functorch.is_legacy_batchedtensor", None),
@@ -102,7 +102,7 @@ def test_pytorch_refuses_only_what_has_no_fallback():
         import torch
         from torch.fx.experimental.proxy_tensor import make_fx
         load(
-            "torch_private",
+            "torch.private",
             ("torch.Tensor._version", 0),
             ("torch._C._get_dispatch_mode", None),
             ("torch.utils._python_dispatch.TorchDispatchMode", None),
@@ -129,7 +129,7 @@ def test_jax_checkpoint_without_its_table_never_gives_the_gradient_of_another_ma
         table = "jax._src.interpreters.partial_eval.partial_eval_jaxpr_custom_rules"
         class Ignored(dict):
             def __setitem__(self, key, value): pass
-        assert not load("jax", (table, Ignored()))._SAVED_IN_CHECKPOINTS
+        assert not load("jax.caller", (table, Ignored()))._SAVED_IN_CHECKPOINTS
 
         def step(function):
             y, pullback = jax.vjp(function, x := jax.numpy.ones(64))
@@ -149,18 +149,18 @@ def test_tensorflow_passes_its_self_tests_and_refuses_only_what_has_no_fallback(
         from tensorflow.python.eager import record
 
         def reload(*broken):
-            for name in ("tensorflow", "tensorflow_private"):
-                del sys.modules[f"dlbridge.gradients.systems.{name}"]
+            for name in ("tensorflow.caller", "tensorflow.callee", "tensorflow.private"):
+                sys.modules.pop(f"dlbridge.gradients.systems.{name}", None)
             dl.gradients.systems.callee.cache_clear()
             dl.gradients.systems.caller.cache_clear()
-            return load("tensorflow_private", *broken)
+            return load("tensorflow.private", *broken)
 
         def slope():
             square = dl.wrap(lambda x: x * x, "tensorflow")
             return float(dl.grad(square)(dl.asarray(np.float32(3))))
 
         tf.function(lambda x: sine(x))(tf.ones(2))  # loaded under a trace
-        private = load("tensorflow_private")
+        private = load("tensorflow.private")
         assert private.tapes() is record and private.resumed is private._resumed
         assert private.is_for_xla.__name__ == "GraphOrParentsInXlaContext"
         with record.stop_recording():

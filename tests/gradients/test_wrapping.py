@@ -211,7 +211,7 @@ def test_dynamo_stays_out_of_a_call_and_a_backward_pass_that_break_the_graph():
 
 
 def test_graph_from_another_process_is_refused_by_name():
-    from dlbridge.gradients.systems import torch_compile  # noqa: F401
+    from dlbridge.gradients.systems.torch import custom_op  # noqa: F401
 
     with pytest.raises(dl.BridgeError, match="wrapped in another process"):
         torch.ops.dlbridge.call("call_0", [torch.ones(1)], [1], [1], [0])

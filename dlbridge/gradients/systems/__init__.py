@@ -1,7 +1,7 @@
-"""One file for each autodiff system, imported when it is first met.
+"""One file or folder for each autodiff system, imported when it is first met.
 
-A file has `CALLEE`, which runs and transforms programs in that framework, and `apply`, which makes
-a program a native operation of it. No file knows of another framework.
+Each has `CALLEE`, which runs and transforms programs in that framework, and `apply`, which makes a
+program a native operation of it. None knows of another framework.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dlbridge.errors import ArgumentError
 from dlbridge.frameworks import framework_of
 
 if TYPE_CHECKING:
-    from dlbridge.gradients.programs import Call, Trail
+    from dlbridge.gradients.programs import Call, RunInfo
     from dlbridge.gradients.systems.base import Callee
 
 DIFFERENTIATING = ("torch", "jax", "tensorflow", "dlbridge")
@@ -33,6 +33,12 @@ def _framework_name(kind: type) -> str | None:
     return None if framework is None or framework.name == "pandas" else framework.name
 
 
+def _part(name: str, role: str) -> Any:
+    system = importlib.import_module(f"{__name__}.{name}")
+    is_folder = hasattr(system, "__path__")
+    return importlib.import_module(f"{system.__name__}.{role}") if is_folder else system
+
+
 @cache
 def callee(name: str) -> Callee:
     if name not in NAMES:
@@ -40,14 +46,14 @@ def callee(name: str) -> Callee:
             f"cannot wrap a function of {name}. It can be written in {', '.join(NAMES)}."
         )
     if name in DIFFERENTIATING:
-        found: Callee = importlib.import_module(f"{__name__}.{name}").CALLEE
+        found: Callee = _part(name, "callee").CALLEE
     else:
         found = importlib.import_module(f"{__name__}.plain").PlainCallee(name)
     return found
 
 
 @cache
-def caller(name: str) -> Callable[[Call, list[Any], Trail], list[Any]]:
+def caller(name: str) -> Callable[[Call, list[Any], RunInfo], list[Any]]:
     if name in DIFFERENTIATING:
-        return importlib.import_module(f"{__name__}.{name}").apply  # type: ignore[no-any-return]
+        return _part(name, "caller").apply  # type: ignore[no-any-return]
     return callee(name).apply  # type: ignore[attr-defined,no-any-return]

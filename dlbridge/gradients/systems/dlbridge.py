@@ -14,7 +14,7 @@ from dlbridge.eager import scope
 from dlbridge.eager.dispatch import CheckedOp, Op, proceed
 from dlbridge.eager.specs import alias
 from dlbridge.gradients import shapes, sharing
-from dlbridge.gradients.programs import Call, Outputs, Places, Trail, pick, place
+from dlbridge.gradients.programs import Call, Outputs, Places, RunInfo, pick, place
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 from dlbridge.ops._derivatives import Derivative, Params
 from dlbridge.ops._variables import Variable
@@ -110,8 +110,8 @@ CALLEE = DlbridgeCallee()
 
 
 class _Rules(Derivative):
-    def __init__(self, call: Call, trail: Trail) -> None:
-        self.call, self.trail = call, trail
+    def __init__(self, call: Call, run_info: RunInfo) -> None:
+        self.call, self.run_info = call, run_info
 
     def saves(self, wanted: tuple[bool, ...]) -> Sequence[bool]:
         """The callee shares all of them, so a write to any has to be caught."""
@@ -123,28 +123,28 @@ class _Rules(Derivative):
     def vjp(self, g: Any, y: Any, operands: Any, params: Params, wanted: Any) -> Sequence[Any]:
         of = tuple(index for index, x in enumerate(y) if _is_inexact(x))
         wrt = tuple(index for index, want in enumerate(wanted) if want)
-        nothing, pullback = [None] * len(operands), self.trail.pullback
+        nothing, pullback = [None] * len(operands), self.run_info.pullback
         if pullback is None or any(scope.active()):
             operands = [*self._residuals(operands, y), *pick(g, of)]
-            return place(apply(self.call.vjp(wrt, of), operands, Trail()), wrt, nothing)
+            return place(apply(self.call.vjp(wrt, of), operands, RunInfo()), wrt, nothing)
         if len(of) > 1:  # the tape gives zeros for unused outputs, whose slope may be infinite
             of = tuple(index for index in of if ops.any(g[index] != 0)) or of[:1]
         seeds = pick(g, of)
         pulled = self.call.pull(pullback, of, seeds)
         gradients = sharing.unaliased(pulled, [*operands, *y, *seeds], "dlbridge")
-        return place(gradients, self.trail.wrt, nothing)
+        return place(gradients, self.run_info.wrt, nothing)
 
     def jvp(self, op: Op, tangents: Any, y: Any, operands: Any, params: Params) -> Any:
         of = tuple(index for index, x in enumerate(y) if _is_inexact(x))
         wrt = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
         operands = [*self._residuals(operands, y), *pick(tangents, wrt)]
-        return place(apply(self.call.jvp(wrt, of), operands, Trail()), of, [None] * len(y))
+        return place(apply(self.call.jvp(wrt, of), operands, RunInfo()), of, [None] * len(y))
 
 
-def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
+def apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
     tapes = [member for member in scope.active() if member.rank == scope.REVERSE]
-    trail.wrt = tuple(i for i, x in enumerate(operands) if any(t.follows(x) for t in tapes))
-    links = [trail]
+    run_info.wrt = tuple(i for i, x in enumerate(operands) if any(t.follows(x) for t in tapes))
+    links = [run_info]
     """Emptied when this returns. A kernel that runs later is part of a trace, or was queued."""
 
     def specs(*tensors: Any) -> list[shapes.Spec]:
@@ -160,7 +160,7 @@ def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
         return [(spec.shape, spec.dtype) for spec in specs(*tensors)]
 
     title = call.program.signature.title
-    op = CheckedOp(title, kernel, rule, _Rules(call, trail), kind="direct", listed=False)
+    op = CheckedOp(title, kernel, rule, _Rules(call, run_info), kind="direct", listed=False)
     try:
         return list(op(*operands))
     finally:

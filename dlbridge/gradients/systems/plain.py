@@ -17,7 +17,7 @@ from dlbridge.gradients.programs import (
     Jvp,
     Places,
     Program,
-    Trail,
+    RunInfo,
     Vjp,
     pick,
     place,
@@ -34,9 +34,9 @@ class PlainCallee(Callee):
     def __init__(self, name: str) -> None:
         self.name, self.xp = name, importlib.import_module(name)
 
-    def apply(self, call: Call, operands: list[Any], trail: Trail) -> list[Any]:
+    def apply(self, call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
         """As a caller, which only runs forward."""
-        return sharing.unaliased(call.run(operands, trail), operands, self.name)
+        return sharing.unaliased(call.run(operands, run_info), operands, self.name)
 
     def receive(self, x: Any) -> Any:
         if self.xp is not np:  # CuPy cannot mark memory as read-only

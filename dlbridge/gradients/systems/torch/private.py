@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
 from dlbridge.frameworks.base import passes
-from dlbridge.gradients.systems.private import checked, missing, passes_alone
+from dlbridge.gradients.systems.self_tests import checked, missing, passes_alone
 
 
 def _one() -> Any:

@@ -1,4 +1,4 @@
-"""TensorFlow. As the caller it gets a `custom_gradient`, around a `py_function` in a graph."""
+"""TensorFlow as the callee: running and transforming programs."""
 
 from __future__ import annotations
 
@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
-from dlbridge._capsule import to
-from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes
-from dlbridge.gradients.errors import GradientError, NoDerivativeError, OutputError
-from dlbridge.gradients.programs import Call, Outputs, Places, Trail, pick, place
+from dlbridge.gradients.errors import GradientError, NoDerivativeError
+from dlbridge.gradients.programs import Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
 from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
-from dlbridge.gradients.systems.tensorflow_private import is_for_xla, paused, resumed, tapes
+from dlbridge.gradients.systems.tensorflow.private import paused, resumed, tapes
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
@@ -26,16 +24,13 @@ if TYPE_CHECKING:
 _RANDOM_OP = re.compile(r"Random|Stateful(?!Partitioned)|Rng|(Parameterized)?Truncated|Multinomial")
 
 
-def _is_inexact(x: Any) -> bool:
+def is_inexact(x: Any) -> bool:
     return bool(x.dtype.is_floating or x.dtype.is_complex)
 
 
-def _dense(x: Any) -> Any:
+def dense(x: Any) -> Any:
     """A variable's value, or the gradient of `tf.gather` as a tensor."""
     return tf.convert_to_tensor(x) if isinstance(x, tf.IndexedSlices | tf.Variable) else x
-
-
-# As the callee.
 
 
 class _Survey(NamedTuple):
@@ -98,7 +93,7 @@ class TensorFlowCallee(Callee):
     xp = tf
 
     def follows(self, x: Any) -> bool:
-        x = _dense(x)
+        x = dense(x)
         return bool(tf.is_symbolic_tensor(x) or tapes().should_record_backprop([x]))
 
     def is_result(self, x: Any) -> object:
@@ -108,7 +103,7 @@ class TensorFlowCallee(Callee):
         values = [x.value if _is_keras_variable(x) else x for x in results]
         # The caller may write to a result, and reading a variable gives its own memory.
         adopted = super().adopt(
-            [tf.raw_ops.DeepCopy(x=x) if isinstance(x, tf.Variable) else _dense(x) for x in values]
+            [tf.raw_ops.DeepCopy(x=x) if isinstance(x, tf.Variable) else dense(x) for x in values]
         )
         for x, y in zip(values, adopted, strict=True):
             if array_framework(x) != self.name:
@@ -192,7 +187,7 @@ class TensorFlowCallee(Callee):
                 )
             found = tape.gradient(targets, sources, list(map(self.cast, cotangents, targets)))
             pairs = zip(found, sources, strict=True)
-            return [tf.zeros_like(x) if g is None else _dense(g) for g, x in pairs]
+            return [tf.zeros_like(x) if g is None else dense(g) for g, x in pairs]
 
         return outputs, structure, Pullback(pull, operands)
 
@@ -202,93 +197,3 @@ def _is_keras_variable(x: Any) -> bool:
 
 
 CALLEE = TensorFlowCallee()
-
-
-# As the caller.
-
-
-def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
-    if call.program.is_forward:
-        call.program.signature.forget_shapes()
-    operands = [_dense(x) for x in operands]
-    for x in operands:
-        if not isinstance(x, tf.Tensor):
-            to(x, "dlbridge")  # raises, and says what to do with a sparse or ragged tensor
-    eager, record = tf.executing_eagerly(), tapes()
-    wrt = tuple(
-        index
-        for index, x in enumerate(operands)
-        if _is_inexact(x) and (not eager or record.should_record_backprop([x]))
-    )
-    if eager and not record.could_possibly_record():
-        return _run(call, operands, trail)
-    if eager:
-        trail.wrt = wrt
-    # Outside custom_gradient, which would want gradients for any variables that the callee reads.
-    with paused():
-        outputs = _run(call, operands, trail) if eager else None
-    every = tuple(index for index, x in enumerate(operands) if _is_inexact(x))
-
-    def differentiable(*tensors: Any) -> Any:
-        results = outputs if outputs is not None else _stage(call, tensors)
-
-        def backward(*cotangents: Any) -> list[Any]:
-            chosen = every if record.could_possibly_record() else wrt
-            return _gradients(call, tensors, results, chosen, trail.pullback, cotangents)
-
-        return results, backward
-
-    return list(tf.custom_gradient(differentiable)(*operands))
-
-
-def _run(call: Call, operands: Arrays, trail: Trail) -> list[Any]:
-    return [to(y, "tensorflow") for y in call.run(operands, trail)]
-
-
-def _gradients(
-    call: Call,
-    operands: Arrays,
-    outputs: Arrays,
-    wrt: Places,
-    pullback: Pullback | None,
-    cotangents: Arrays,
-) -> list[Any]:
-    of = tuple(i for i, y in enumerate(outputs) if _is_inexact(y) and cotangents[i] is not None)
-    nothing = [None] * len(operands)
-    if not (of and wrt):
-        return nothing
-    seeds = [_dense(x) for x in pick(cotangents, of)]
-    if pullback and tf.executing_eagerly() and not tapes().could_possibly_record():
-        if len(of) > 1:  # TensorFlow gives zeros for unused outputs, whose slope may be infinite
-            used = [i for i, x in enumerate(seeds) if tf.reduce_any(x != 0)] or [0]
-            of, seeds = tuple(pick(of, used)), pick(seeds, used)
-        return place([to(g, "tensorflow") for g in call.pull(pullback, of, seeds)], wrt, nothing)
-    residuals = call.residuals(operands, [tf.stop_gradient(y) for y in outputs])
-    return place(apply(call.vjp(wrt, of), [*residuals, *seeds], Trail()), wrt, nothing)
-
-
-def _stage(call: Call, operands: Arrays) -> list[Any]:
-    title = call.program.signature.title
-    if is_for_xla(tf.compat.v1.get_default_graph()):
-        raise UnsupportedError(
-            f"cannot call {title} under tf.function(jit_compile=True): TensorFlow's XLA cannot "
-            "call Python. Leave out jit_compile."
-        )
-    if any(x.shape.rank is None for x in operands):
-        raise OutputError(
-            f"cannot trace {title} with a tensor of unknown rank. Give it one with tf.ensure_shape."
-        )
-    call.check()
-    with tf.init_scope():
-        specs = call.specs([shapes.spec_of(x) for x in operands])
-
-    def run(*tensors: Any) -> list[Any]:
-        with paused():  # py_function opens a tape of its own
-            outputs = call.run_traced(tensors, specs)
-            return [to(y, "tensorflow", dtype=s.dtype) for y, s in zip(outputs, specs, strict=True)]
-
-    with paused():  # or it keeps that tape for good, at every call
-        outputs = tf.py_function(run, operands, [tf.as_dtype(spec.dtype.name) for spec in specs])
-    for y, spec in zip(outputs, specs, strict=True):
-        y.set_shape(spec.shape)
-    return list(outputs)

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlbridge.gradients.systems.private import checked, missing
+from dlbridge.gradients.systems.self_tests import checked, missing
 
 
 def _private(module: str) -> Any:

@@ -18,9 +18,9 @@ from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.imports import is_imported
 from dlbridge.gradients.programs import Outputs
-from dlbridge.gradients.systems import torch_private
-from dlbridge.gradients.systems.private import alone
-from dlbridge.gradients.systems.torch_private import in_transform
+from dlbridge.gradients.systems.self_tests import alone
+from dlbridge.gradients.systems.torch import private
+from dlbridge.gradients.systems.torch.private import in_transform
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
@@ -167,12 +167,12 @@ class Buffers:
 
 
 def _snapshot(x: Any) -> Any:
-    with torch_private.outside_transforms():
+    with private.outside_transforms():
         return _unwrap(x).detach().clone()
 
 
 def _restore(x: Any, old: Any) -> None:
-    with torch_private.outside_transforms():
+    with private.outside_transforms():
         if x.shape == old.shape and not torch.equal(_unwrap(x), old):
             _unwrap(x).data.copy_(old)  # .data: a graph may have saved this version
 
@@ -203,7 +203,7 @@ def _address(x: Any) -> int:
         return 0
 
 
-class _Watch(torch_private.DispatchMode):  # type: ignore[misc]
+class _Watch(private.DispatchMode):  # type: ignore[misc]
     """Stops a write to the operands before it happens, and notes which memory is new. Too slow
     for more than the first run."""
 
@@ -266,7 +266,7 @@ def _invoke(signature: Signature, constants: Arrays, operands: Arrays, lasts: bo
         return signature.invoke(constants, [x.clone() for x in operands])
 
     if writes is None:
-        torch_private.require_watching()
+        private.require_watching()
     versions = [x._version for x in operands]
     try:
         if writes is None:
@@ -326,11 +326,11 @@ def _invoke_checked(
     """With gradients on if the caller has any: the function may take some of its own, such as
     the forces from an energy."""
     enabled = torch.is_grad_enabled()
-    torch_private.set_grad_enabled(enabled or signature.differentiable)
+    private.set_grad_enabled(enabled or signature.differentiable)
     try:
         outputs, structure = _invoke(signature, constants, operands, lasts)
     finally:
-        torch_private.set_grad_enabled(enabled)
+        private.set_grad_enabled(enabled)
     if signature.warns and not signature.notes.get("checked"):
         _look_for_parameters(signature, operands, outputs)
     for index in signature.notes.get("older", ()):

@@ -1,9 +1,7 @@
-"""JAX. As the caller it gets a primitive with jvp, transpose and batching rules."""
+"""JAX as the callee: running and transforming programs."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,17 +11,22 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from dlbridge._capsule import to
-from dlbridge.bridge import auditing
-from dlbridge.errors import PrecisionWarning
 from dlbridge.gradients import shapes, sharing
-from dlbridge.gradients.programs import Call, Jvp, Outputs, Places, Program, Trail, Vjp, pick, place
+from dlbridge.gradients.programs import (
+    Outputs,
+    Places,
+    Program,
+    Vjp,
+    pick,
+    place,
+)
 from dlbridge.gradients.shapes import Description, Spec
-from dlbridge.gradients.systems import array_framework, jax_compiled, private
+from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+from dlbridge.gradients.systems.jax.residuals import with_fewer_residuals
+from dlbridge.gradients.systems.jax.symbols import Symbols
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
@@ -31,16 +34,17 @@ if TYPE_CHECKING:
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # it has moved
 
 
-def _is_inexact(x: Any) -> bool:
+def is_inexact(x: Any) -> bool:
     return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
 
 
-def _conjugated(arrays: Arrays) -> list[Any]:
+def held_as(spec: Spec) -> Any:
+    return jax.dtypes.canonicalize_dtype(spec.dtype.dtype)
+
+
+def conjugated(arrays: Arrays) -> list[Any]:
     """JAX transposes where the others take the adjoint. This goes on both sides of either."""
     return [jnp.conj(x) if x.dtype.kind == "c" else x for x in arrays]
-
-
-# As the callee.
 
 
 @jax.tree_util.register_static
@@ -86,12 +90,12 @@ def _linearize(program: Program, wrt: Places, constants: Arrays, *operands: Any)
 
     def function(*chosen: Any) -> Any:
         outputs, structure = program.evaluate(constants, *place(chosen, wrt, operands))
-        of = [index for index, x in enumerate(outputs) if _is_inexact(x)]
+        of = [index for index, x in enumerate(outputs) if is_inexact(x)]
         rest = [None if index in of else x for index, x in enumerate(outputs)]
         return {index: outputs[index] for index in of}, (rest, _Static(structure))
 
     chosen = pick(operands, wrt)
-    lean = jax_compiled.with_fewer_residuals(function, chosen) if _compiles(program) else function
+    lean = with_fewer_residuals(function, chosen) if _compiles(program) else function
     inexact, linear, (rest, structure) = jax.linearize(lean, *chosen, has_aux=True)
     residuals, treedef = jax.tree.flatten(linear)
     outputs = [inexact.get(index, x) for index, x in enumerate(rest)]
@@ -110,7 +114,7 @@ def _transpose(of: Places, plan: _Static, arrays: Arrays, cotangents: Arrays) ->
     _, treedef, sources, wrt = plan.value
     linear = treedef.unflatten(pick(arrays, sources))
     transposed = jax.linear_transpose(lambda *t: pick(linear(*t), of), *pick(arrays, wrt))
-    return _conjugated(transposed(_conjugated(cotangents)))
+    return conjugated(transposed(conjugated(cotangents)))
 
 
 _compiled_transpose = jax.jit(_transpose, static_argnums=0)
@@ -187,7 +191,7 @@ class JaxCallee(Callee):
         restricted = _restricted(function, operands, program.wrt, program.of)
         outputs, pullback, flag = jax.vjp(restricted, *pick(operands, program.wrt), has_aux=True)
         cotangents = list(map(self.cast, cotangents, outputs))
-        return [*_conjugated(pullback(_conjugated(cotangents))), flag]
+        return [*conjugated(pullback(conjugated(cotangents))), flag]
 
     def jvp(
         self, function: Function, operands: Arrays, wrt: Places, of: Places, tangents: Arrays
@@ -212,7 +216,7 @@ class JaxCallee(Callee):
         self, signature: Signature, constants: Arrays, operands: Sequence[Spec]
     ) -> Description:
         if not shapes.is_concrete(operands):
-            symbols = jax_compiled.Symbols()
+            symbols = Symbols()
             try:
                 specs, structure = self._trace(signature, constants, symbols.encode(operands))
                 return symbols.decode(specs), structure
@@ -232,166 +236,10 @@ class JaxCallee(Callee):
         self, signature: Signature, constants: Arrays, operands: Sequence[Spec]
     ) -> Description:
         with self.scope(operands):
-            abstract = [jax.ShapeDtypeStruct(x.shape, _held_as(x)) for x in operands]
+            abstract = [jax.ShapeDtypeStruct(x.shape, held_as(x)) for x in operands]
             function = partial(_evaluate, signature.forward, constants)
             outputs, structure = jax.eval_shape(function, *abstract)
         return [shapes.spec_of(x) for x in outputs], structure.value
 
 
 CALLEE = JaxCallee()
-
-
-# As the caller.
-
-_call_p = Primitive("dlbridge_call")
-_call_p.multiple_results = True
-
-
-class _Link:
-    """Joins a binding of the primitive to its evaluation, if that happens before `bind` returns.
-
-    An equation that was staged may be evaluated later, many times, and must not use it then.
-
-    JAX caches the parameters of thousands of bindings, and holds weakly only those that can be
-    called. Were this not one, each eager `jax.grad` would leave its activations in that cache.
-    """
-
-    def __init__(self, trail: Trail | None = None, pullback: Pullback | None = None) -> None:
-        self.trail, self.pullback = trail, pullback
-
-    def __call__(self, call: Call, operands: Arrays) -> list[Any]:
-        if self.trail is None and call.program.is_forward:  # staged, and evaluated without XLA
-            return call.run_traced(operands, call.specs(_specs(operands)))
-        return call.run(operands, self.trail or Trail())
-
-    def __repr__(self) -> str:
-        return "..."
-
-
-def _bind(
-    call: Call, operands: Arrays, trail: Trail, pullback: Pullback | None = None
-) -> list[Any]:
-    link = _Link(trail, pullback)
-    try:
-        return list(_call_p.bind(*operands, call=call, link=link))
-    finally:
-        link.trail = None
-
-
-def apply(call: Call, operands: list[Any], trail: Trail) -> list[Any]:
-    for x in operands:
-        if not isinstance(x.dtype, np.dtype):
-            to(jnp.zeros((), x.dtype), "dlbridge")  # raises, and says what to do with a key
-    call.program.signature.forget_shapes()
-    return _bind(call, operands, trail)
-
-
-def _held_as(spec: Spec) -> Any:
-    return jax.dtypes.canonicalize_dtype(spec.dtype.dtype)
-
-
-def _specs(avals: Arrays) -> list[Spec]:
-    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    return [shapes.spec_of(aval)._replace(device=device) for aval in avals]
-
-
-def _run(*operands: Any, call: Call, link: _Link) -> list[Any]:
-    operands = tuple(x if isinstance(x, jax.Array) else jnp.asarray(x) for x in operands)
-    return [to(x, "jax") for x in link(call, operands)]
-
-
-def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
-    with jax.core.eval_context():  # the callee may use JAX in turn, and must then compute
-        specs = call.specs(_specs(avals))
-    for spec in specs:
-        if shapes.is_inexact(spec.dtype) and spec.dtype != _held_as(spec):
-            warnings.warn(
-                f"{call.program.signature.title} returns {spec}, which is rounded to "
-                f"{_held_as(spec)} because jax_enable_x64 is off. Cast it, or turn x64 on.",
-                PrecisionWarning,
-                stacklevel=auditing.caller()[2],
-            )
-    return [jax.core.ShapedArray(spec.shape, _held_as(spec)) for spec in specs]
-
-
-def _lower(context: Any, *operands: Any, call: Call, link: _Link) -> Any:
-    call.check()
-    staged = jax_compiled.callback(
-        call, context.avals_out, "cuda" in context.module_context.platforms
-    )
-    return mlir.lower_fun(staged, multiple_results=True)(context, *operands)
-
-
-def _jvp(primals: Arrays, tangents: Arrays, *, call: Call, link: _Link) -> Any:
-    wrt = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero and _is_inexact(t))
-    trail = Trail(wrt)
-    outputs = _bind(call, primals, trail)
-    if link.trail is not None:
-        link.trail.structure = trail.structure
-    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
-    of = tuple(index for index, x in enumerate(outputs) if _is_inexact(x))
-    if not (wrt and of):
-        return outputs, zeros
-    if not _SAVED_IN_CHECKPOINTS and _is_traced(primals):
-        # This may be jax.checkpoint, which would make the call again and replay that one's state.
-        signature = call.program.signature
-        feature = f"differentiate {signature.title}, which draws random numbers, under a trace"
-        signature.state_refusal = partial(
-            private.missing, feature, jax, "partial_eval_jaxpr_custom_rules"
-        )
-    residuals = call.residuals(primals, jax.lax.stop_gradient(outputs))
-    # A pullback is for these very operands, so it is of no use where an outer transform has them.
-    pullback = None if _is_traced(primals) else trail.pullback
-    pushed = _bind(call.jvp(wrt, of), [*residuals, *pick(tangents, wrt)], Trail(), pullback)
-    return outputs, place(pushed, of, zeros)
-
-
-def _transpose_call(cotangents: Arrays, *operands: Any, call: Call, link: _Link) -> list[Any]:
-    linear = tuple(index for index, x in enumerate(operands) if ad.is_undefined_primal(x))
-    of = tuple(index for index, x in enumerate(cotangents) if type(x) is not ad.Zero)
-    nothing = [None] * len(operands)
-    if not of:
-        return nothing
-    cotangents = _conjugated([jnp.asarray(x) for x in pick(cotangents, of)])
-    program = call.program
-    if isinstance(program, Jvp) and linear[0] >= (count := len(operands) - len(program.wrt)):
-        chosen, of = [index - count for index in linear], tuple(pick(program.of, of))
-        if link.pullback and not _is_traced(cotangents):
-            pulled = pick(call.pull(link.pullback, of, cotangents), chosen)
-            gradients = [to(x, "jax") for x in pulled]
-        else:
-            vjp = Call(program.parent, call.constants).vjp(tuple(pick(program.wrt, chosen)), of)
-            gradients = _bind(vjp, [*operands[:count], *cotangents], Trail())
-    else:  # the transpose of a linear function is its vjp at any point
-        zeros = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in pick(operands, linear)]
-        point = place(zeros, linear, operands)
-        gradients = _bind(call.vjp(linear, of), [*point, *cotangents], Trail())
-    return place(_conjugated(gradients), linear, nothing)
-
-
-def _is_traced(arrays: Arrays) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in arrays)
-
-
-def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call, link: _Link) -> Any:
-    shared = tuple(index for index, axis in enumerate(axes) if axis is None)
-    moved = [
-        jnp.moveaxis(x, axis, 0) if axis else x for x, axis in zip(operands, axes, strict=True)
-    ]
-    trail = Trail()
-    outputs = _bind(call.batched(shared), moved, trail)
-    if link.trail is not None:
-        link.trail.structure = trail.structure
-    return outputs, [0] * len(outputs)
-
-
-_call_p.def_impl(_run)
-_call_p.def_abstract_eval(_abstract)
-if "cacheable" in inspect.signature(mlir.register_lowering).parameters:
-    mlir.register_lowering(_call_p, _lower, cacheable=False)
-else:  # a release that caches no lowerings
-    mlir.register_lowering(_call_p, _lower)
-ad.primitive_jvps[_call_p] = _jvp
-ad.primitive_transposes[_call_p] = _transpose_call
-batching.primitive_batchers[_call_p] = _batch
-_SAVED_IN_CHECKPOINTS = jax_compiled.save_in_checkpoints(_call_p)

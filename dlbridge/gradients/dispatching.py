@@ -1,0 +1,99 @@
+"""Finding the caller in the arguments, and handing it the call as a flat program."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from dlbridge.errors import ArgumentTypeError
+from dlbridge.gradients import systems, trees
+from dlbridge.gradients.errors import GradientError
+from dlbridge.gradients.programs import Call, RunInfo, pick
+from dlbridge.gradients.signatures import Options, Signature
+from dlbridge.gradients.systems import array_framework
+from dlbridge.gradients.trees import Structure
+
+_SIGNATURES_KEPT = 64
+_SIGNATURES_COMPILED = 8
+"""Beyond these, a static value probably changes at each call, and compiling would never pay."""
+
+
+class Dispatcher:
+    """One wrapped function, and the signatures that it has been called with."""
+
+    by_name: ClassVar[weakref.WeakValueDictionary[str, Dispatcher]] = weakref.WeakValueDictionary()
+    """torch.compile tells two of these apart only by a plain value that it has read."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.name = options, uuid.uuid4().hex
+        self.by_name[self.name] = self
+        self._known: dict[Any, tuple[str, Signature]] = {}
+        self._made = 0
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves: list[Any] = []
+        structure = trees.flatten((args, kwargs), array_framework, leaves)
+        caller, signature = self.resolve(structure, tuple(map(array_framework, leaves)))
+        callee = self.options.callee
+        if caller == callee.name:
+            leaves = [x if array_framework(x) == caller else callee.constant(x) for x in leaves]
+            args, kwargs = trees.unflatten(structure, leaves)
+            return self.options.function(*args, **kwargs)
+
+        operands, run_info = pick(leaves, signature.operand_places), RunInfo()
+        constants = pick(leaves, signature.constant_places)
+        call = Call(signature.forward, constants and self._taken(signature, constants, operands))
+        outputs = systems.caller(caller)(call, operands, run_info)
+        return trees.unflatten(run_info.structure or signature.results, outputs)
+
+    def _taken(self, signature: Signature, constants: list[Any], operands: list[Any]) -> list[Any]:
+        """The constants as the callee's arrays."""
+        callee = self.options.callee
+        if any(array_framework(x) == callee.name and callee.follows(x) for x in constants):
+            raise GradientError(
+                f"{signature.title} was given arrays of another framework beside a {callee.name} "
+                "array that is being traced or differentiated. One call serves one framework's "
+                "gradients: stop that array's gradient, or pass all arrays from one framework."
+            )
+        with callee.scope(operands):  # float64 operands keep these from being rounded
+            return [callee.constant(x) for x in constants]
+
+    def resolve(self, structure: Structure, names: tuple[Any, ...]) -> tuple[str, Signature]:
+        key: Any = structure, names
+        try:
+            return self._known[key]
+        except KeyError:
+            pass
+        except TypeError:  # a static value that cannot be hashed
+            key = None
+        caller = _caller_among(names, self.options.callee.name)
+        constants = tuple(index for index, name in enumerate(names) if name != caller)
+        self._made += 1
+        compiles = key is not None and self._made <= _SIGNATURES_COMPILED
+        signature = Signature(self.options, structure, constants, len(names), compiles)
+        signature.differentiable = signature.warns = caller in systems.DIFFERENTIATING
+        if key is not None:
+            if len(self._known) >= _SIGNATURES_KEPT:  # the first are compiled, so drop the last
+                self._known.popitem()
+            self._known[key] = caller, signature
+        return caller, signature
+
+
+def _caller_among(names: Sequence[str], callee: str) -> str:
+    present = set(names)
+    if strangers := present - set(systems.NAMES):
+        raise ArgumentTypeError(
+            f"a wrapped function takes arrays of {', '.join(systems.NAMES)}, not of "
+            f"{', '.join(sorted(strangers))}. Convert them first, with dl.to."
+        )
+    callers = sorted(present.intersection(systems.DIFFERENTIATING) - {callee})
+    if len(callers) > 1:
+        raise ArgumentTypeError(
+            f"the arguments mix {' and '.join(callers)} arrays, so it is unclear which framework "
+            "is calling. Convert those that need no gradient, with dl.to."
+        )
+    if callers:
+        return callers[0]
+    return callee if callee in present or not present else min(present)

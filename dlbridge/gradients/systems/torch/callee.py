@@ -1,0 +1,218 @@
+"""PyTorch as the callee: running and transforming programs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import forward_ad
+
+from dlbridge._capsule import to
+from dlbridge.gradients.errors import FallBackToLoop, NoDerivativeError
+from dlbridge.gradients.programs import (
+    Forward,
+    Outputs,
+    Places,
+    Program,
+    Replay,
+    Vjp,
+    pick,
+    place,
+)
+from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+from dlbridge.gradients.systems.self_tests import alone
+from dlbridge.gradients.systems.torch import guards, private
+from dlbridge.gradients.systems.torch.private import in_forward_mode, in_transform, is_zero_tensor
+
+if TYPE_CHECKING:
+    from dlbridge.gradients.signatures import Signature
+
+_FALSE = alone(lambda: torch.zeros((), dtype=torch.bool, device="cpu"))
+_dual_level = threading.Lock()
+"""PyTorch has one level of forward mode for all threads."""
+
+
+def is_inexact(x: Any) -> bool:
+    return bool(x.is_floating_point() or x.is_complex())
+
+
+class _Scope:
+    """Gradients off, and out of inference mode, whose tensors cannot be recorded later."""
+
+    def __enter__(self) -> None:
+        self.inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
+        self.enabled = torch.is_grad_enabled()
+        if self.inference:
+            self.inference.__enter__()
+        private.set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        if self.inference:
+            self.inference.__exit__(*error)
+        private.set_grad_enabled(self.enabled)
+
+
+def _followed(x: Any) -> Any:
+    """A new node for `x`, so that its gradient is apart from that of other uses."""
+    x = x.view_as(x)
+    return x if x.requires_grad else x.requires_grad_()
+
+
+def _check_differentiable(gradients: Arrays) -> None:
+    """`autograd.grad` skips the node that would raise, and takes the derivative for zero."""
+    if any(node.name() == "torch::autograd::Error" for node in guards.nodes(gradients)):
+        raise NoDerivativeError(
+            "cannot differentiate the backward pass of a wrapped PyTorch function: it uses an "
+            "autograd.Function that is once_differentiable. Write that backward in PyTorch ops."
+        )
+
+
+def _stance(program: Program) -> AbstractContextManager[None]:
+    """Only the function itself and its first gradient may use what `torch.compile` has made."""
+    first = type(program.parent) is Replay if type(program) is Vjp else type(program) is Forward
+    return nullcontext() if first else guards.uncompiled
+
+
+class TorchCallee(Callee):
+    name = "torch"
+    xp = torch
+    state_specs = (guards.STATE_SPEC,)
+
+    def receive(self, x: Any) -> Any:
+        return to(x, "torch", writable=False)  # guards holds the function to this
+
+    def follows(self, x: Any) -> bool:
+        return bool(x.requires_grad and torch.is_grad_enabled()) or in_transform()
+
+    def adopt(self, results: list[Any]) -> list[Any]:
+        for index in range(len(results)):
+            if isinstance(results[index], torch.Tensor) and guards.is_state(results, index):
+                results[index] = guards.own_copy(results[index])
+        return super().adopt(results)
+
+    def cast(self, x: Any, like: Any) -> Any:
+        return x if x.dtype is like.dtype else x.to(like.dtype)
+
+    def is_set(self, flags: Any) -> bool:
+        return flags is not _FALSE and bool(flags.any())
+
+    def flag(self) -> Any:
+        return _FALSE
+
+    def any_drifted(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
+        if not in_transform():
+            pairs = [(new, old) for new, old in pairs if not torch.equal(new, old)]
+        return super().any_drifted((new.detach(), old.detach()) for new, old in pairs)
+
+    def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
+        return _Scope()
+
+    def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
+        return guards.first_run(signature, constants, operands)
+
+    def rerun(
+        self, signature: Signature, constants: Arrays, operands: Arrays, state: Arrays
+    ) -> list[Any]:
+        return guards.rerun(signature, constants, operands, state[0])[0]
+
+    def trial_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
+        return guards.rerun(signature, constants, operands, None)
+
+    def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
+        with _stance(program):
+            outputs, structure = program.evaluate(constants, *operands)
+        return [x.detach() if x.requires_grad else x for x in outputs], structure
+
+    def keep(self, program: Program, constants: Arrays, operands: Arrays, wrt: Places) -> Recorded:
+        with _stance(program):
+            outputs, structure, pullback = super().keep(program, constants, operands, wrt)
+        return [x.detach() for x in outputs], structure, pullback
+
+    def record(self, function: Function, operands: Arrays, wrt: Places) -> Recorded:
+        if in_transform():
+            return self._record_in_transform(function, operands, wrt)
+        with torch.enable_grad():
+            sources = [_followed(x) for x in pick(operands, wrt)]
+            outputs, structure = function(*place(sources, wrt, operands))
+
+        def pull(of: Places, cotangents: Arrays) -> list[Any]:
+            pairs = zip(pick(outputs, of), cotangents, strict=True)
+            live = [(y, self.cast(cotangent, y)) for y, cotangent in pairs if y.requires_grad]
+            nested = torch.is_grad_enabled()
+            found = [None] * len(sources)
+            if live:
+                targets, seeds = zip(*live, strict=True)
+                found = private.grad()(targets, seeds, tuple(sources), nested)
+            gradients = list(map(_dense, found, sources))
+            if nested:
+                _check_differentiable(gradients)
+                return gradients
+            return [x.detach() if x.requires_grad else x for x in gradients]
+
+        return outputs, structure, Pullback(pull, operands)
+
+    def _record_in_transform(self, function: Function, operands: Arrays, wrt: Places) -> Recorded:
+        def restricted(*chosen: Any) -> Any:
+            outputs, _ = function(*place(chosen, wrt, operands))
+            return {i: x for i, x in enumerate(outputs) if is_inexact(x)}, outputs
+
+        inexact, pullback, outputs = torch.func.vjp(restricted, *pick(operands, wrt), has_aux=True)
+
+        def pull(of: Places, cotangents: Arrays) -> list[Any]:
+            if len(of) < len(inexact):
+                raise FallBackToLoop("unused outputs could give NaN gradients")
+            seeds = {i: self.cast(x, inexact[i]) for i, x in zip(of, cotangents, strict=True)}
+            return list(pullback(seeds))
+
+        return outputs, None, Pullback(pull, operands)
+
+    def jvp(
+        self, function: Function, operands: Arrays, wrt: Places, of: Places, tangents: Arrays
+    ) -> list[Any]:
+        if in_transform() or in_forward_mode() or not _dual_level.acquire(False):
+            return super().jvp(function, operands, wrt, of, tangents)
+        try:
+            with forward_ad.dual_level():
+                pairs = zip(pick(operands, wrt), tangents, strict=True)
+                duals = [forward_ad.make_dual(x, self.cast(tangent, x)) for x, tangent in pairs]
+                outputs, _ = function(*place(duals, wrt, operands))
+                pushed = [forward_ad.unpack_dual(y) for y in pick(outputs, of)]
+        finally:
+            _dual_level.release()
+        return [*[_dense(tangent, y) for y, tangent in pushed], outputs[-1]]
+
+    def vmap(
+        self, program: Program, function: Function, operands: Arrays, mapped: Places
+    ) -> Outputs:
+        structures = []
+
+        def row(*rows: Any) -> list[Any]:
+            outputs, structure = function(*place(rows, mapped, operands))
+            structures.append(structure)
+            return outputs
+
+        # torch.vmap refuses random numbers, branches on values and writes to buffers. The loop
+        # takes them all, and raises again whatever else went wrong.
+        if not program.notes.get("loops"):
+            try:
+                with guards.Buffers(program.signature) as buffers:
+                    outputs = torch.vmap(row, randomness="error")(*pick(operands, mapped))
+                    buffers.accept()
+                return outputs, structures[0]
+            except Warning:
+                raise
+            except Exception:
+                program.notes["loops"] = True
+        return super().vmap(program, function, operands, mapped)
+
+
+def _dense(derivative: Any, like: Any) -> Any:
+    if derivative is None or is_zero_tensor(derivative):
+        return torch.zeros_like(like)
+    return derivative if derivative.layout is torch.strided else derivative.to_dense()
+
+
+CALLEE = TorchCallee()

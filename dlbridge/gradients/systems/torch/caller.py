@@ -1,0 +1,179 @@
+"""PyTorch as the caller: an `autograd.Function` with jvp and vmap rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dlbridge.gradients import sharing
+from dlbridge.gradients.errors import NoDerivativeError
+from dlbridge.gradients.programs import (
+    Call,
+    RunInfo,
+    overwritten_error,
+    pick,
+    place,
+)
+from dlbridge.gradients.systems.base import Arrays
+from dlbridge.gradients.systems.torch import guards, private
+from dlbridge.gradients.systems.torch.callee import is_inexact
+from dlbridge.gradients.systems.torch.private import in_forward_mode, in_transform, is_zero_tensor
+
+if TYPE_CHECKING:
+    pass
+
+
+def apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
+    if in_transform():
+        return list(_InTransform.apply(call, run_info, *operands))
+    if torch.is_grad_enabled() and call.program.is_forward and private.COUNTS_WRITES:
+        run_info.wrt = tuple([index for index, x in enumerate(operands) if x.requires_grad])
+    return list(_Eager.apply(call, run_info, *operands))
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _forward(call: Call, run_info: RunInfo, operands: Arrays) -> tuple[Any, ...]:
+    if not all(map(_is_plain, operands)) or _is_proxied():
+        from dlbridge.gradients.systems.torch.custom_op import staged
+
+        return staged(call, operands)
+    tensors = [_readable(x) for x in operands]
+    with guards.turn_given_up():
+        return tuple(sharing.unaliased(call.run(tensors, run_info), tensors, "torch"))
+
+
+def _is_proxied() -> bool:
+    """Whether `make_fx` is tracing real tensors. It would take the results for constants."""
+    return private.proxy_mode() is not None
+
+
+def _readable(x: Any) -> Any:
+    if private.is_legacy_batched(x):
+        raise NoDerivativeError(
+            "a wrapped function has no rule for vectorize=True or is_grads_batched=True, which use "
+            "PyTorch's old vmap. Use torch.func.jacrev, jacfwd or vmap."
+        )
+    return torch.zeros_like(x) if is_zero_tensor(x) else x.detach() if x.requires_grad else x
+
+
+def _set_up(ctx: Any, call: Call, run_info: RunInfo, operands: Arrays, outputs: Arrays) -> None:
+    ctx.call, ctx.wrt, ctx.pullback = call, run_info.wrt, run_info.pullback
+    ctx.of = tuple([index for index, y in enumerate(outputs) if is_inexact(y)])
+    ctx.set_materialize_grads(False)
+    if run_info.pullback is None:
+        saved = call.residuals(operands, outputs)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+    else:
+        # The outputs are not saved, since writing to one is harmless unless the pullback reads
+        # it. The versions are ours to check: with saved-tensor hooks, PyTorch does not.
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+        ctx.watched = [(x.detach(), x._version) for x in (*operands, *outputs)]
+    ctx.count, ctx.width = len(operands), len(outputs)
+
+
+def _overwritten(ctx: Any) -> Iterator[int]:
+    """The outputs that have been written to since the call."""
+    for index, (x, version) in enumerate(ctx.watched):
+        if x._version != version:
+            if index < ctx.count:
+                raise overwritten_error(ctx.call, "an argument")
+            yield index - ctx.count
+
+
+def _residuals(ctx: Any, saved: Arrays) -> list[Any]:
+    if ctx.pullback is None:
+        return [*saved[: ctx.count], *[y.detach() for y in saved[ctx.count :]]]
+    if list(_overwritten(ctx)):
+        raise overwritten_error(ctx.call, "a result")
+    return [*saved, *[y for y, _ in ctx.watched[ctx.count :]]]
+
+
+def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    if torch.compiler.is_dynamo_compiling():  # `backward` was called from compiled code
+        from dlbridge.gradients.systems.torch.custom_op import untraced
+
+        return untraced(_backward, ctx, *cotangents)  # type: ignore[no-any-return]
+    saved = ctx.saved_tensors
+    of = tuple([index for index in ctx.of if cotangents[index] is not None])
+    wrt = ctx.wrt or tuple(i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
+    nothing = [None] * ctx.count
+    if not (of and wrt):
+        return None, None, *nothing
+    seeds = pick(cotangents, of)
+    if ctx.pullback is None or _is_followed(seeds):
+        gradients = apply(ctx.call.vjp(wrt, of), [*_residuals(ctx, saved), *seeds], RunInfo())
+    else:
+        if any(ctx.pullback.reads(index) for index in _overwritten(ctx)):
+            raise overwritten_error(ctx.call, "a result")
+        seeds = [_readable(x) for x in seeds]
+        with guards.turn_given_up():
+            pulled = ctx.call.pull(ctx.pullback, of, seeds)
+            gradients = sharing.unaliased(pulled, [*seeds, *[x for x, _ in ctx.watched]], "torch")
+    if ctx.pullback is not None and not private.keeps_graph():
+        ctx.pullback = ctx.watched = None  # as PyTorch frees what was saved
+    return None, None, *place(gradients, wrt, nothing)
+
+
+def _is_followed(cotangents: Arrays) -> bool:
+    """Whether something differentiates, batches or traces the backward pass itself."""
+    return bool(
+        torch.is_grad_enabled()
+        or in_forward_mode()
+        or in_transform()
+        or not all(map(_is_plain, cotangents))
+    )
+
+
+def _jvp(ctx: Any, _call: None, _run_info: None, *tangents: Any) -> tuple[Any, ...]:
+    residuals = _residuals(ctx, ctx.saved_tensors)
+    wrt = tuple(i for i, t in enumerate(tangents) if t is not None and is_inexact(t))
+    pushed = apply(ctx.call.jvp(wrt, ctx.of), [*residuals, *pick(tangents, wrt)], RunInfo())
+    return tuple(place(pushed, ctx.of, [None] * ctx.width))
+
+
+class _Eager(torch.autograd.Function):  # type: ignore[misc]
+    """Without `setup_context`, for which PyTorch inspects the signature at every call."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, run_info: RunInfo, *operands: Any) -> tuple[Any, ...]:
+        outputs = _forward(call, run_info, operands)
+        if run_info.pullback is None:
+            run_info.wrt = ()
+        _set_up(ctx, call, run_info, operands, outputs)
+        return outputs
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+
+class _InTransform(torch.autograd.Function):  # type: ignore[misc]
+    """For `torch.func`."""
+
+    @staticmethod
+    def forward(call: Call, run_info: RunInfo, *operands: Any) -> tuple[Any, ...]:
+        return _forward(call, run_info, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
+        call, run_info, *operands = inputs
+        _set_up(ctx, call, run_info, operands, outputs)
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[Any], call: Call, run_info: RunInfo, *operands: Any) -> Any:
+        axes = axes[2:]
+        shared = tuple(index for index, axis in enumerate(axes) if axis is None)
+        moved = [x.movedim(axis, 0) if axis else x for x, axis in zip(operands, axes, strict=True)]
+        inner = RunInfo()
+        outputs = apply(call.batched(shared), moved, inner)
+        run_info.structure = inner.structure
+        return tuple(outputs), (0,) * len(outputs)
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)

@@ -1,0 +1,90 @@
+"""The operator that stands for a wrapped call in a graph of `torch.compile` or `make_fx`."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dlbridge import dtypes
+from dlbridge._capsule import to
+from dlbridge.errors import UnsupportedError
+from dlbridge.gradients import shapes, sharing
+from dlbridge.gradients.programs import Call
+from dlbridge.gradients.shapes import Spec
+from dlbridge.gradients.systems.torch import guards, private
+
+calls: dict[str, Call] = {}
+"""What the graphs' keys stand for. PyTorch does not tell when it drops a graph, so these stay."""
+_keys: dict[Any, str] = {}
+
+
+def key_of(call: Call) -> str:
+    """Unique across processes, since compiled graphs are cached on disk."""
+    identity = call.program, *map(id, call.constants)
+    if identity not in _keys:
+        _keys[identity] = f"call_{uuid.uuid4().hex}"
+        calls[_keys[identity]] = call
+    return _keys[identity]
+
+
+def _specs(operands: Sequence[Any]) -> list[Spec]:
+    return [shapes.spec_of(x)._replace(device=str(x.device)) for x in operands]
+
+
+@torch.library.custom_op(  # type: ignore[untyped-decorator]
+    "dlbridge::call",
+    mutates_args=(),
+    schema="(str key, Tensor[] operands, SymInt[] sizes, int[] ranks, int[] dtypes) -> Tensor[]",
+)
+def _operator(key: str, operands: list[Any], *layout: list[int]) -> list[Any]:
+    if key not in calls:
+        raise UnsupportedError(
+            "this graph calls a function that was wrapped in another process, and holds only a "
+            "key to it. Export or trace it again in this one."
+        )
+    operands = [x.detach() for x in operands]
+    expected = _unpacked(*layout)
+    with guards.turn_given_up():
+        outputs = sharing.unaliased(calls[key].run_traced(operands, expected), operands, "torch")
+    return [
+        to(y, "torch", contiguous=True, dtype=spec.dtype, device=operands[0].device)
+        for y, spec in zip(outputs, expected, strict=True)
+    ]
+
+
+@_operator.register_fake  # type: ignore[untyped-decorator]
+def _(key: str, operands: list[Any], *layout: list[int]) -> list[Any]:
+    return [
+        operands[0].new_empty(spec.shape, dtype=getattr(torch, spec.dtype.name))
+        for spec in _unpacked(*layout)
+    ]
+
+
+def _unpacked(sizes: list[Any], ranks: list[int], keys: list[int]) -> list[Spec]:
+    rest = iter(sizes)
+    return [
+        Spec(tuple(next(rest) for _ in range(rank)), dtypes.from_key(key))
+        for rank, key in zip(ranks, keys, strict=True)
+    ]
+
+
+def staged(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The outputs, for tensors that are being traced."""
+    call.check()
+    with private.modes_paused():  # inferring them may run PyTorch code in turn
+        specs = call.specs(_specs(operands))
+    sizes = [size for spec in specs for size in spec.shape]
+    ranks, keys = [spec.ndim for spec in specs], [spec.dtype._key for spec in specs]
+    return tuple(_operator(key_of(call), list(operands), sizes, ranks, keys))
+
+
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="a graph can hold a wrapped call only if its arguments are PyTorch tensors and plain "
+    "values, such as numbers and strings. Convert other arrays outside the compiled code, with "
+    "dl.to, and bind other objects before dl.wrap, with functools.partial."
+)
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)

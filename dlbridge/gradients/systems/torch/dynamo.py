@@ -1,0 +1,84 @@
+"""Getting a wrapped call past Dynamo, the tracer of `torch.compile`.
+
+Dynamo traces `call_while_compiling` and nothing behind it. The usual `autograd.Function` then runs
+on fake tensors, and puts an operator into the graph for the call and for each derivative.
+"""
+
+from __future__ import annotations
+
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from dlbridge.gradients import systems, trees
+from dlbridge.gradients.dispatching import Dispatcher
+from dlbridge.gradients.programs import Call, RunInfo
+from dlbridge.gradients.systems.torch.custom_op import calls, key_of, untraced
+from dlbridge.gradients.trees import Structure, is_opaque
+
+_TRACES_DATACLASSES = torch.__version__ >= (2, 13)
+"""The Dynamo of 2.10 cannot list an object's attributes."""
+
+
+class _Structures:
+    """The structure of each key's results. Dynamo reads an attribute when it gets there, which is
+    after the run on fake tensors; a dict it would have read before."""
+
+
+_structures = _Structures()
+
+
+def _is_foreign(x: Any) -> bool:
+    return not isinstance(x, torch.Tensor) and (
+        isinstance(x, np.ndarray) or hasattr(type(x), "__dlpack__")
+    )
+
+
+def _holds_dataclass(arguments: Any) -> bool:
+    leaves: list[Any] = []
+    trees.flatten(arguments, lambda x: is_dataclass(x) or is_opaque(x), leaves)
+    return any(is_dataclass(x) for x in leaves)
+
+
+def _specialized(arguments: Any) -> Any:
+    """With its value for each number that Dynamo has made symbolic."""
+    leaves: list[Any] = []
+    structure = trees.flatten(arguments, lambda x: type(x) in (int, float) or is_opaque(x), leaves)
+    return trees.unflatten(structure, [x if is_opaque(x) else guard_scalar(x) for x in leaves])
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _register(name: str, structure: Structure, count: int) -> str:
+    _, signature = Dispatcher.by_name[name].resolve(structure, ("torch",) * count)
+    signature.forget_shapes()
+    return key_of(Call(signature.forward, ()))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _apply(key: str, *operands: Any) -> list[Any]:
+    call, run_info = calls[key], RunInfo()
+    outputs = systems.caller("torch")(call, list(operands), run_info)
+    setattr(_structures, key, run_info.structure or call.program.signature.results)
+    return outputs
+
+
+def call_while_compiling(dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
+    """A graph would keep any object but a tensor for all later calls. Dynamo does not even tell
+    two closures of one function apart."""
+    leaves: list[Any] = []
+    if not _TRACES_DATACLASSES and _holds_dataclass((args, kwargs)):
+        return untraced(dispatcher, args, kwargs)
+    if dispatcher.options.callee.name == "torch":
+        trees.flatten((args, kwargs), is_opaque, leaves)
+        if not any(_is_foreign(x) for x in leaves):
+            return dispatcher.options.function(*args, **kwargs)
+        return untraced(dispatcher, args, kwargs)
+    structure = trees.flatten(_specialized((args, kwargs)), is_opaque, leaves)
+    if not (leaves and all(isinstance(x, torch.Tensor) for x in leaves)):
+        return untraced(dispatcher, args, kwargs)
+    key = _register(dispatcher.name, structure, len(leaves))
+    outputs = _apply(key, *leaves)
+    return trees.unflatten(getattr(_structures, key), outputs)
