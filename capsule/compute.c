@@ -297,8 +297,14 @@ static PyObject *fulfil(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* Serial numbers and times come from one counter, so a serial also says when it was given. */
+static atomic_ullong last;
+
+static PyObject *tick(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromUnsignedLongLong(++last);
+}
+
 static PyObject *serial_of(PyObject *Py_UNUSED(module), PyObject *object) {
-    static atomic_ullong last;
     if (!tensor_check(object))
         return PyLong_FromLong(0);
     Tensor *tensor = (Tensor *)object;
@@ -308,12 +314,52 @@ static PyObject *serial_of(PyObject *Py_UNUSED(module), PyObject *object) {
     return PyLong_FromUnsignedLongLong(tensor->serial);
 }
 
+typedef struct {
+    unsigned long long address, start, end;
+} Span;
+
+/* The bytes between the lowest and the highest element. Too many for packed elements. */
+static Span span_of(const Manager *manager) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    int64_t item = dtype_itemsize(tensor->dtype);
+    int64_t unit = manager->traits & TRAIT_BYTE_STRIDES ? 1 : item;
+    unsigned long long address = (uintptr_t)tensor->data + tensor->byte_offset;
+    Span span = {address, address, manager->size ? address + (uint64_t)item : address};
+    for (int axis = 0; manager->size && axis < tensor->ndim; axis++) {
+        int64_t reach = (tensor->shape[axis] - 1) * tensor->strides[axis] * unit;
+        *(reach < 0 ? &span.start : &span.end) += (uint64_t)reach;
+    }
+    return span;
+}
+
+/* The fields of `dlbridge.eager.memory.Place`. */
+static PyObject *place_of(PyObject *Py_UNUSED(module), PyObject *object) {
+    Manager *manager;
+    if (!convert_manager(object, &manager))
+        return NULL;
+    const DLTensor *tensor = DESCRIPTION(manager);
+    Span own = span_of(manager), block = span_of(manager->root);
+    if (own.start < block.start || own.end > block.end)
+        block = own;
+    return Py_BuildValue("KK(KK)KNNI", own.start, own.end, block.start, block.end, own.address,
+                         extents_tuple(tensor->shape, tensor->ndim),
+                         extents_tuple(tensor->strides, tensor->ndim), dtype_key(tensor->dtype));
+}
+
+static PyObject *is_last_view(PyObject *Py_UNUSED(module), PyObject *object) {
+    Manager *manager;
+    return convert_manager(object, &manager) ? PyBool_FromLong(manager->root->count == 1) : NULL;
+}
+
 static PyMethodDef functions[] = {
     {"run_on_host", METHOD(run_on_host), METH_FASTCALL, NULL},
     {"broadcast_array", broadcast_array, METH_VARARGS, NULL},
     {"placeholder", placeholder, METH_VARARGS, NULL},
     {"fulfil", fulfil, METH_VARARGS, NULL},
     {"serial_of", serial_of, METH_O, NULL},
+    {"tick", tick, METH_NOARGS, NULL},
+    {"place_of", place_of, METH_O, NULL},
+    {"is_last_view", is_last_view, METH_O, NULL},
     {0},
 };
 

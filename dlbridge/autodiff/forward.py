@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.tape import GradientTape
-from dlbridge.devices import Device
 from dlbridge.eager import scope, trees
-from dlbridge.eager.dispatch import Op, proceed
-from dlbridge.eager.errors import CutGradientError, GradientError
+from dlbridge.eager.dispatch import Op
+from dlbridge.eager.errors import CutGradientError, GradientError, NoDerivativeError
 from dlbridge.eager.specs import INEXACT
 from dlbridge.errors import ArgumentError
-from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, zeros
+from dlbridge.ops._derivatives import UNDEFINED, Missing, or_missing, zeros
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -56,57 +55,54 @@ class _Accumulator(recording.Recorder):
     rank = scope.FORWARD
 
     def __init__(self) -> None:
-        self._tangents: dict[int, tuple[Tensor | Op, object]] = {}
-        """An op stands for a tangent that is lost, because that op has no derivative."""
+        super().__init__()
+        self._tangents: dict[int, tuple[Tensor | Missing, object]] = {}
         self._drop = partial(_drop, weakref.ref(self))
 
-    def attach(self, x: Tensor, tangent: Tensor | Op) -> None:
+    def attach(self, x: Tensor, tangent: Tensor | Missing) -> None:
         name = serial_of(x)
         self._tangents[name] = tangent, weakref.ref(x, partial(self._drop, name))
         recording.mark(x)
 
-    def tangent(self, x: Any) -> Tensor | Op | None:
+    def tangent(self, x: Any) -> Tensor | Missing | None:
         entry = self._tangents.get(serial_of(x))
         return None if entry is None else entry[0]
 
-    def follows(self, x: Tensor) -> bool:
-        return self.is_open and serial_of(x) in self._tangents
+    def has_derivative(self, x: Any) -> bool:
+        return serial_of(x) in self._tangents
 
-    def intercept(
+    def record(
         self,
         op: Op,
         operands: tuple[Any, ...],
         params: dict[str, Any],
-        device: Device,
-        rest: scope.Chain,
-    ) -> Any:
-        if op._kind == "write":
-            self.check_write(operands)
-        result = proceed(op, operands, params, device, rest)
-        tangents = [self.tangent(x) for x in operands]
-        if op._derivative is CONSTANT or not self.is_open or all(t is None for t in tangents):
-            return result
+        result: Any,
+        inputs: tuple[Any, ...] | None = None,
+    ) -> None:
+        tangents = [self.tangent(x) for x in inputs or operands]
         outputs = _as_tuple(result, type(result) is tuple)
-        if any(y.dtype.code in INEXACT for y in outputs):
-            with scope.Using(rest):
-                found = self._push(op, tangents, result, operands, params)
-                for y, t in zip(outputs, found, strict=True):
-                    if t is not None and y.dtype.code in INEXACT:
-                        if not isinstance(t, Op) and not op._derivative.trusted:
-                            t = recording.checked(t, y, op, "jvp")
-                        self.attach(y, t if isinstance(t, Op) else recording.as_tangent(t, y))
-        return result
+        if all(t is None for t in tangents) or not any(y.dtype.code in INEXACT for y in outputs):
+            return
+        for y, t in zip(outputs, self._push(op, tangents, result, operands, params), strict=True):
+            if t is None or y.dtype.code not in INEXACT:
+                continue
+            if not isinstance(t, Missing):
+                t = t if op._derivative.trusted else recording.checked(t, y, op, "jvp")
+                t = recording.as_tangent(t, y)
+            self.attach(y, t)
 
     def _push(
         self, op: Op, tangents: list[Any], y: Any, operands: tuple[Any, ...], params: dict[str, Any]
     ) -> tuple[Any, ...]:
         several = type(y) is tuple
         count = len(y) if several else 1
-        lost = op if op._derivative is UNDEFINED else None
-        if lost := next((t for t in tangents if isinstance(t, Op)), lost):
+        lost = Missing(str(recording.no_derivative(op))) if op._derivative is UNDEFINED else None
+        if lost := next((t for t in tangents if isinstance(t, Missing)), lost):
             return (lost,) * count
         push = op._derivative.jvp if op._derivative.has_jvp else _transposed
-        found = push(op, tangents, y, operands, params)
+        found = or_missing(partial(push, op, tangents, y, operands, params))
+        if isinstance(found, Missing):
+            return (found,) * count
         if several and not (isinstance(found, tuple | list) and len(found) == count):
             raise GradientError(f"the jvp rule of {op.name} must give a tuple of {count} tangents.")
         return _as_tuple(found, several)
@@ -138,6 +134,7 @@ class ForwardAccumulator:
             if self._recorder.tangent(x) is not None:
                 raise ArgumentError("a primal occurs twice. Pass xp.identity(x) for the second.")
             if t is not None:
+                self._recorder.mutations.add_leaf(x)
                 self._recorder.attach(x, recording.given(t, x, "a tangent"))
 
     def __enter__(self) -> Self:
@@ -156,8 +153,9 @@ class ForwardAccumulator:
         leaves, structure = trees.flatten(targets)
         tangents = []
         for y in leaves:
-            tangent = self._recorder.tangent(recording.differentiable(y, "a target"))
-            if isinstance(tangent, Op):
-                raise recording.no_derivative(tangent)
+            latest = self._recorder.current(recording.differentiable(y, "a target"))
+            tangent = self._recorder.tangent(latest)
+            if isinstance(tangent, Missing):
+                raise NoDerivativeError(tangent.reason)
             tangents.append(zeros(y) if tangent is None and fills else tangent)
         return trees.unflatten(structure, tangents)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dlbridge import ops
-from dlbridge._capsule import Tensor
-from dlbridge.eager import scope
-from dlbridge.eager.dispatch import Op, as_tensor, move
+from dlbridge._capsule import Tensor, tick
+from dlbridge.autodiff.mutations import Mutations
+from dlbridge.devices import Device
+from dlbridge.eager import scope, writes
+from dlbridge.eager.dispatch import Op, as_tensor, move, proceed
 from dlbridge.eager.errors import CutGradientError, GradientError, describe
+from dlbridge.eager.memory import Place
 from dlbridge.eager.specs import FLOAT32, INEXACT, Spec, is_complex, is_narrow
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
+from dlbridge.ops._derivatives import CONSTANT
 from dlbridge.ops._elementwise import cast
 from dlbridge.ops._manipulation import copied, sum_to
-from dlbridge.ops._variables import Variable
 from dlbridge.tensors import extent
 
 
@@ -26,18 +30,94 @@ class Recorder(scope.Interceptor):
     """That class's name."""
     is_open = False
     """A task that starts within the block inherits the scope, and may outlive the block."""
+    opened_at = 0
     was_read = False
     """Whether a tensor that it follows was turned into Python numbers."""
+
+    def __init__(self) -> None:
+        self.mutations = Mutations(self)
+
+    def has_derivative(self, x: Any) -> bool:
+        """Whether it followed the op that made `x`, or differentiates by `x`."""
+        raise NotImplementedError
+
+    def has_saved(self, place: Place) -> bool:
+        return False
+
+    def record(
+        self,
+        op: Op,
+        operands: tuple[Any, ...],
+        params: dict[str, Any],
+        result: Any,
+        inputs: tuple[Any, ...] | None = None,
+    ) -> None:
+        """Follows an op that has run. `inputs` have the operands' derivatives, if they do not."""
+        raise NotImplementedError
 
     def open(self) -> None:
         if self.is_open:
             raise GradientError(f"this {self.title} is recording already. Make another.")
-        self.is_open = True
+        self.is_open, self.opened_at = True, tick()
         scope.join(self)
+        writes.watch(self.mutations)
 
     def close(self) -> None:
         self.is_open = False
+        writes.unwatch(self.mutations)
         scope.leave(self)
+
+    def follows(self, x: Tensor) -> bool:
+        return self.is_open and (self.has_derivative(x) or self.mutations.covers(x))
+
+    def current(self, x: Tensor) -> Tensor:
+        """As `Mutations.current`, for a call from outside an op."""
+        if self.mutations.is_empty:
+            return x
+        with scope.only(lambda member: member is not self):
+            return self.mutations.current(x)  # type: ignore[no-any-return]
+
+    def intercept(
+        self,
+        op: Op,
+        operands: tuple[Any, ...],
+        params: dict[str, Any],
+        device: Device,
+        rest: scope.Chain,
+    ) -> Any:
+        if op._kind == "write" and self.is_open:
+            mark(operands[0])
+            with scope.Using(rest):
+                run = partial(proceed, op, operands, params, device, rest)
+                return self.mutations.write(op, operands, params, run)
+        result = proceed(op, operands, params, device, rest)
+        if not self.is_open:
+            return result
+        mutations = self.mutations
+        if op._kind == "view":  # a write through any of them may give the others a derivative
+            for x in (operands[0], *(result if type(result) is tuple else (result,))):
+                mark(x)
+        if op._derivative is CONSTANT:
+            for x in operands:
+                mutations.check_updated(x)
+            if op._kind == "view":
+                mutations.detach(result)
+        elif mutations.is_empty and self.rank == scope.REVERSE:  # which runs no ops
+            self.record(op, operands, params, result)
+        else:
+            with scope.Using(rest):
+                inputs = None if mutations.is_empty else mutations.inputs(op, operands, result)
+                self.record(op, operands, params, result, inputs)
+        return result
+
+    def update_mode(self, x: Tensor, value: Any) -> int:
+        return self.mutations.update_mode(x, value) if self.is_open else scope.DIRECT
+
+    def note_rebinding(self, x: Tensor) -> None:
+        """Only the innermost recorder does: to its caller, `dl.grad(f)` changes no argument."""
+        recorders = (member for member in scope.active() if isinstance(member, Recorder))
+        if all(other.opened_at <= self.opened_at for other in recorders):
+            self.mutations.outdate(x)
 
     def check_export(self, x: Tensor) -> None:
         if self.follows(x):
@@ -50,15 +130,6 @@ class Recorder(scope.Interceptor):
 
     def check_read(self, x: Tensor) -> None:
         self.was_read = self.was_read or self.follows(x)
-
-    def check_write(self, operands: tuple[Any, ...]) -> None:
-        target, value = operands[:2]
-        if not isinstance(target, Variable) and (self.follows(target) or self.follows(value)):
-            raise GradientError(
-                f"cannot write {describe(value)} into {describe(target)}: a {self.title} "
-                "is recording one of them, and the gradient would be wrong. Build a new tensor "
-                "with xp.where, xp.concat or xp.stack."
-            )
 
 
 def mark(x: Tensor) -> None:

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
-import operator
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from dlbridge._capsule import Tensor, serial_of
+from dlbridge._capsule import Tensor, serial_of, tick
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
-from dlbridge.autodiff.saved import WriteLog, clock
-from dlbridge.devices import Device
+from dlbridge.autodiff.mutations import Mutations, is_sweeping
 from dlbridge.eager import scope, trees
-from dlbridge.eager.dispatch import Op, proceed
+from dlbridge.eager.dispatch import Op
 from dlbridge.eager.errors import GradientError, describe
+from dlbridge.eager.locks import new_lock
+from dlbridge.eager.memory import MemoryMap, Place, places_under
 from dlbridge.eager.specs import INEXACT, Spec, spec_of
-from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, zeros
+from dlbridge.eager.writes import Subscription, history
+from dlbridge.ops._derivatives import UNDEFINED, zeros
+from dlbridge.ops._indexing import SparseSum
 from dlbridge.ops._variables import Variable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-TENSORS = VectorSpace(zeros=zeros, ones=lambda spec: zeros(spec, 1), add=operator.add)
+
+def _add(a: Any, b: Any) -> Any:
+    return a.plus(b) if type(a) is SparseSum else b.plus(a) if type(b) is SparseSum else a + b
+
+
+def _dense(g: Any) -> Any:
+    return g.dense() if type(g) is SparseSum else g
+
+
+TENSORS = VectorSpace(zeros=zeros, ones=lambda spec: zeros(spec, 1), add=_add)
 
 # Dead steps are looked for once the results since the last time outweigh all the steps there are,
 # with this many bytes to a step. That keeps the total work linear.
@@ -36,7 +46,6 @@ class _Step:
 
     __slots__ = (
         "inputs",
-        "log",
         "made",
         "op",
         "operands",
@@ -54,7 +63,6 @@ class _Step:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     spaces: tuple[Any, ...]
-    log: WriteLog
     time: int
     made: weakref.ref[Tensor] | None
     """Its result, if it has just one."""
@@ -72,9 +80,11 @@ class _Step:
         op, derivative, several = self.op, self.op._derivative, type(self.result) is tuple
         if derivative is UNDEFINED or not derivative.has_vjp:
             raise recording.no_derivative(op, "derivative" if derivative is UNDEFINED else "vjp")
-        if self.log.last > self.time:
-            self._check_saved(*self.operands, *(self.result if several else [self.result]))
-        g = tuple(cotangents) if several else cotangents[0]
+        if history.last > self.time:
+            self._check_saved()
+        g: Any = tuple(map(_dense, cotangents)) if several else cotangents[0]
+        if type(g) is SparseSum and not derivative.takes_sparse:
+            g = g.dense()
         parts = derivative.vjp(g, self.result, self.operands, self.params, wanted)
         if not derivative.trusted:
             parts = self._checked(parts, wanted)
@@ -86,9 +96,13 @@ class _Step:
                 gradients[i] = part if fits else recording.as_gradient(part, x)
         return gradients
 
-    def _check_saved(self, *saved: Any) -> None:
-        for x in saved:
-            if self.log.changed(x, self.time):
+    def saved(self) -> list[Tensor]:
+        results = self.result if type(self.result) is tuple else [self.result]
+        return [x for x in (*self.operands, *results) if isinstance(x, Tensor)]
+
+    def _check_saved(self) -> None:
+        for x in self.saved():
+            if history.changed(x, self.time):
                 raise GradientError(
                     f"the gradient of {self.op.name} needs {describe(x)} as it was, and it has "
                     "been written to since. Write after taking the gradient, or to a copy."
@@ -111,65 +125,81 @@ class _Tape(recording.Recorder):
     rank = scope.REVERSE
 
     def __init__(self, persistent: bool, watch_variables: bool) -> None:
+        super().__init__()
         self._persistent, self._watch_variables = persistent, watch_variables
         self._specs: dict[int, Spec] = {}
         self._steps: list[_Step] = []
-        self._log: WriteLog | None = WriteLog()
+        self._subscription: Subscription | None = Subscription()
+        """None once the tape has been consumed."""
+        self._saved: tuple[MemoryMap[bool], int] | None = None
+        """The memory that the steps have saved, and how many steps that covers."""
         self._allowance = _FIRST_PRUNING
-        self._lock = threading.RLock()  # asyncio.to_thread takes the scope to another thread
+        self._lock = new_lock()  # asyncio.to_thread takes the scope to another thread
 
-    def follow(self, x: Tensor) -> int:
+    def _follow(self, x: Tensor) -> int:
         name = serial_of(x)
         self._specs[name] = spec_of(x)
         recording.mark(x)
         return name
 
+    def watch(self, x: Tensor) -> int:
+        x = self.mutations.as_source(x)
+        if serial_of(x) not in self._specs:
+            self.mutations.add_leaf(x)
+        return self._follow(x)
+
     def _is_automatic(self, x: Any) -> bool:
         automatic = self._watch_variables and isinstance(x, Variable) and x.trainable
         return automatic and x.dtype.code in INEXACT
 
-    def follows(self, x: Tensor) -> bool:
-        recording = self.is_open and self._log is not None
-        return recording and (serial_of(x) in self._specs or self._is_automatic(x))
+    def has_derivative(self, x: Any) -> bool:
+        is_known = serial_of(x) in self._specs or self._is_automatic(x)
+        return is_known and self._subscription is not None
 
-    def intercept(
+    def has_saved(self, place: Place) -> bool:
+        with self._lock:
+            saved, count = self._saved or (MemoryMap(), 0)
+            for step in self._steps[count:]:
+                for x in step.saved():
+                    for other in places_under(x):
+                        saved.put(other, True)
+            self._saved = saved, len(self._steps)
+            return any(saved.overlapping(place))
+
+    def record(
         self,
         op: Op,
         operands: tuple[Any, ...],
         params: dict[str, Any],
-        device: Device,
-        rest: scope.Chain,
-    ) -> Any:
-        if op._kind == "write":
-            self.check_write(operands)
-        result = proceed(op, operands, params, device, rest)
-        if op._derivative is CONSTANT or not self.is_open or self._log is None:
-            return result
-        specs, inputs = self._specs, []
-        for x in operands:
+        result: Any,
+        inputs: tuple[Any, ...] | None = None,
+    ) -> None:
+        if self._subscription is None:
+            return
+        specs, names = self._specs, []
+        for x in inputs or operands:
             name = serial_of(x)
             if name not in specs:
-                name = self.follow(x) if type(x) is not Tensor and self._is_automatic(x) else 0
-            inputs.append(name)
-        if any(inputs):
+                name = self.watch(x) if type(x) is not Tensor and self._is_automatic(x) else 0
+            names.append(name)
+        if any(names):
             with self._lock:
-                self._record(op, operands, params, result, tuple(inputs), self._log)
+                self._add_step(op, operands, params, result, tuple(names))
                 if self._allowance < 0:
                     self._prune()
-        return result
 
     def _prune(self) -> None:
         """Drops the steps whose results can no longer be a target, or on the way to one."""
-        steps, kept, needed = self._steps, [], set[int]()
-        while steps:
-            step = steps.pop()
+        kept, needed = [], set[int]()
+        for step in reversed(self._steps):
             if needed.isdisjoint(step.outputs) and step.release_result():
-                del self._specs[step.outputs[0]]
+                self._specs.pop(step.outputs[0], None)
+                step.operands = []  # so that the steps which made them can go too
             else:
                 needed.update(step.inputs)
                 kept.append(step)
-        steps.extend(reversed(kept))
-        self._allowance = _FIRST_PRUNING + len(steps) * _STEP_BYTES
+        self._steps, self._saved = kept[::-1], None
+        self._allowance = _FIRST_PRUNING + len(kept) * _STEP_BYTES
 
     def close(self) -> None:
         super().close()
@@ -177,19 +207,18 @@ class _Tape(recording.Recorder):
             with self._lock:
                 self._prune()
 
-    def _record(
+    def _add_step(
         self,
         op: Op,
         operands: tuple[Any, ...],
         params: dict[str, Any],
         result: Any,
         inputs: tuple[int, ...],
-        log: WriteLog,
     ) -> None:
         step, specs, derivative = _Step(), self._specs, op._derivative
         outline: Any
         if type(result) is tuple:
-            step.outputs = tuple(self.follow(y) if y.dtype.code in INEXACT else 0 for y in result)
+            step.outputs = tuple(self._follow(y) if y.dtype.code in INEXACT else 0 for y in result)
             outline = step.spaces = tuple(map(spec_of, result))
             step.made = None
         else:
@@ -211,25 +240,34 @@ class _Tape(recording.Recorder):
             if not saves[i + 1] and isinstance(x, Tensor):
                 kept[i] = specs[inputs[i]] if wanted[i] else spec_of(x)
         step.op, step.params, step.inputs = op, params, inputs
-        step.log, step.time = log, next(clock)
+        step.time = tick()
         self._steps.append(step)
 
     def check_not_consumed(self) -> None:
-        if self._log is None:
+        if self._subscription is None:
             raise GradientError(
                 "this tape has given its gradient, and has freed its record. To ask more than "
                 "once, make it with persistent=True."
             )
 
     def sweep(self, seeds: list[Seed], sources: list[Tensor]) -> list[Tensor | None]:
+        if not self.mutations.is_empty:
+            sources = list(map(self.mutations.as_source, sources))
         names = list(map(serial_of, sources))
-        pairs = zip(names, sources, strict=True)
-        watched = {name for name, x in pairs if name in self._specs or self._is_automatic(x)}
+        watched = {name for name, x in zip(names, sources, strict=True) if self.has_derivative(x)}
+        subscription = self._subscription
         with self._lock:
             steps = self._steps.copy() if self._persistent else self._steps
             if not self._persistent:
-                self._steps, self._specs, self._log = [], {}, None
-        return list(map(backpropagate(steps, seeds, watched, TENSORS).get, names))
+                self._steps, self._specs, self._saved, self._subscription = [], {}, None, None
+                self.mutations = Mutations(self)
+        token = is_sweeping.set(True)
+        try:
+            gradients = backpropagate(steps, seeds, watched, TENSORS)
+        finally:
+            is_sweeping.reset(token)
+            del subscription  # the history was needed up to here
+        return [_dense(gradients.get(name)) for name in names]
 
 
 class GradientTape:
@@ -261,7 +299,7 @@ class GradientTape:
         """Follows a tensor, or a container of them, from now on."""
         self._recorder.check_not_consumed()
         for x in trees.flatten(tensors)[0]:
-            self._recorder.follow(recording.differentiable(x, "what a tape watches"))
+            self._recorder.watch(recording.differentiable(x, "what a tape watches"))
 
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, *, unconnected: str = "none"
@@ -276,7 +314,7 @@ class GradientTape:
         fills = recording.wants_zeros(unconnected)
         targets, nesting = trees.flatten(target)
         weights = trees.leaves_like(nesting, output_gradients, "output_gradients")
-        seeds = [_seed(y, g) for y, g in zip(targets, weights, strict=True) if y is not None]
+        seeds = [self._seed(y, g) for y, g in zip(targets, weights, strict=True) if y is not None]
         leaves, structure = trees.flatten(sources)
         found = self._recorder.sweep(
             seeds, [recording.differentiable(x, "a source") for x in leaves]
@@ -288,8 +326,7 @@ class GradientTape:
             ]
         return trees.unflatten(structure, gradients)
 
-
-def _seed(y: Any, g: Any) -> Seed:
-    y = recording.differentiable(y, "the target")
-    cotangent = None if g is None else recording.given(g, y, "an output gradient")
-    return Seed(serial_of(y), spec_of(y), cotangent)
+    def _seed(self, y: Any, g: Any) -> Seed:
+        y = recording.differentiable(y, "the target")
+        cotangent = None if g is None else recording.given(g, y, "an output gradient")
+        return Seed(serial_of(self._recorder.current(y)), spec_of(y), cotangent)

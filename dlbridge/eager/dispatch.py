@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dlbridge import _capsule
+from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor, run_on_host
 from dlbridge.bridge import asarray, auditing
 from dlbridge.bridge.reading import PLAIN_VALUES
@@ -170,29 +171,42 @@ def proceed(
     return rest[0].intercept(op, operands, params, device, rest[1])
 
 
+def _selects_nothing(index: Tensor, device: Device) -> bool:
+    if index.dtype.code != dtypes.BOOL or not index.size:
+        return not index.size
+    found = execute(OPS["any"], (index,), {"axis": None, "keepdims": False}, device)
+    with auditing.paused():
+        return not _capsule.to(found, "numpy")
+
+
 def _written(operands: tuple[Any, ...], key: Any, device: Device) -> Tensor:
     """The part of its first operand that a write changes, as far as a view can say."""
     target: Tensor = operands[0]
-    if target.readonly or not writes.is_watched():
-        return target
-    if key is None or len(operands) > 2 or bool in map(type, key):
+    if key is None or target.readonly or not writes.is_watched():
         return target
     view = partial(execute, OPS["getitem"], (target,), device=device)
-    try:
-        part: Tensor = view({"key": key})
-    except OpError:  # the write will fail too, in its own words, and change nothing
-        part = view({"key": (slice(0), ...)}) if target.ndim else target
-    return part
+    if len(operands) == 2 and bool not in map(type, key):
+        with contextlib.suppress(OpError):  # the write will fail too, and change nothing
+            return view({"key": key})  # type: ignore[no-any-return]
+    elif not any(_selects_nothing(index, device) for index in operands[2:]):
+        return target
+    row = view({"key": (None, ...)})
+    return execute(OPS["getitem"], (row,), {"key": (slice(0),)}, device)  # type: ignore[no-any-return]
 
 
 def execute(op: Op, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
-    code, index = device._pair
-    if code != CPU and isinstance(device, VirtualDevice):
+    if device._pair[0] != CPU and isinstance(device, VirtualDevice):
         return device._execute(op, operands, params)
     if op._kind in ON_TENSORS:
         return op._host(*operands, **params)
     if op._kind == "write":
         writes.prepare(_written(operands, params.get("key"), device))
+    return run_kernel(op, operands, params, device)
+
+
+def run_kernel(op: Row, operands: tuple[Any, ...], params: dict[str, Any], device: Device) -> Any:
+    """Runs a kernel on the CPU or a GPU. Nobody is told if it writes."""
+    code, index = device._pair
     for has_waited in (False, True):
         try:
             if code in HOST_CODES:

@@ -23,6 +23,10 @@ class GradientError(BridgeError, RuntimeError):
     """A derivative cannot be had, or would be wrong."""
 
 
+class NoDerivativeError(GradientError):
+    """A function has no derivative at the point where it was evaluated."""
+
+
 class CutGradientError(GradientError, BufferError):
     """A tensor that is being differentiated was about to leave dlbridge."""
 

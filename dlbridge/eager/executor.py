@@ -1,10 +1,17 @@
-"""A worker thread that runs jobs in the order in which they came."""
+"""A worker thread that runs jobs in the order in which they came.
+
+Ctrl-C can raise between any two statements of the caller, and a fork can stop the worker between
+any two of its own. So there is no lock around the queue. Each change of state is one atomic call,
+and a step that was missed is made up for by the next thread that needs it.
+"""
 
 from __future__ import annotations
 
+import _thread
 import atexit
+import contextlib
 import contextvars
-import os
+import queue
 import threading
 import time
 import traceback
@@ -16,6 +23,7 @@ from typing import Any
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.overlap import overlaps
 from dlbridge.eager import scope, writes
+from dlbridge.eager.locks import after_fork
 from dlbridge.eager.specs import ABSENT, alias
 from dlbridge.errors import BridgeError
 
@@ -28,9 +36,23 @@ class CancelledError(BridgeError, RuntimeError):
 
 
 class Job:
-    """One call on a worker thread. `finish(result, error)` is called once, whatever happens."""
+    """One call on a worker thread, which ends with `finish(result, error)`.
 
-    __slots__ = ("_running", "context", "finish", "function", "keeps", "reads")
+    For a job that is cancelled, `finish` may be called more than once.
+    """
+
+    __slots__ = (
+        "_claim",
+        "_running",
+        "_unlock",
+        "context",
+        "executor",
+        "finish",
+        "function",
+        "is_done",
+        "keeps",
+        "reads",
+    )
 
     def __init__(
         self,
@@ -45,35 +67,53 @@ class Job:
         """Memory that was written while it waited. A tape knows writes by their address, and so
         must not find a result that it saved before them in the same place."""
         self.context: Any = contextvars.copy_context()  # np.errstate, the stream, open audits
+        self.executor: Executor | None = None
+        self.is_done = False
+        self._claim: dict[str, str | None] = {}
         self._running = threading.Lock()
         self._running.acquire()
+        self._unlock = map(type(self._running).release, [self._running])
+        """Releases the lock at the first `next`, in one call into C, and does nothing later."""
 
-    def wait(self) -> None:
-        with self._running:  # which Ctrl-C interrupts
-            pass
+    def wait(self, seconds: float | None = None) -> None:
+        if self.is_done:
+            return
+        if seconds is None:
+            if (executor := self.executor) is not None:
+                executor.wake()
+            with self._running:  # which Ctrl-C interrupts
+                pass
+        elif self._running.acquire(timeout=max(seconds, 0)):
+            self._running.release()
 
     def _call(self) -> Any:
         scope.current.set(scope.PLAIN)
         return self.function()
 
-    def run(self) -> None:
-        try:
-            result = self.context.run(self._call)
-        except BaseException as error:
-            _drop_locals(error)
-            self.end(None, error)
-        else:
-            self.end(result, None)
+    def resolve(self, reason: str | None) -> None:
+        """Runs the job, or with a reason cancels it. The first call decides which."""
+        decided = self._claim.setdefault("reason", reason)
+        if decided is not None:
+            self.end(None, CancelledError(decided))
+        elif reason is None:
+            try:
+                result = self.context.run(self._call)
+            except BaseException as error:
+                _drop_locals(error)
+                self.end(None, error)
+            else:
+                outcome = [result]
+                del result  # a waiter must not find the results held here
+                self.end(outcome, None)
 
-    def end(self, result: Any, error: BaseException | None) -> None:
-        finish, self.function, self.finish, self.context = self.finish, None, None, None
-        finish(result, error)
+    def end(self, outcome: list[Any] | None, error: BaseException | None) -> None:
+        if (finish := self.finish) is not None:
+            finish(outcome.pop() if outcome else None, error)
+        del finish
         # Only now: until its results are there, they cannot be seen to be views of what it reads.
-        self.reads, self.keeps = (), []
-
-    def release(self) -> None:
-        self.keeps.clear()
-        self._running.release()
+        self.function = self.finish = self.context = self.executor = None
+        self.reads, self.keeps, self.is_done = (), [], True
+        next(self._unlock, None)
 
 
 def _drop_locals(error: BaseException | None) -> None:
@@ -85,6 +125,13 @@ def _drop_locals(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
+def _start(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError:  # the system allows no more threads, and this one is at hand
+        thread.run()
+
+
 def _reads_from(job: Job, target: Tensor) -> bool:
     in_memory = (x for x in job.reads if isinstance(x, Tensor) and not x._traits & ABSENT)
     return any(overlaps(alias(x), target) for x in in_memory)
@@ -94,59 +141,80 @@ class Executor:
     """The thread lives while the executor is held, or has work."""
 
     def __init__(self, name: str, limit: int) -> None:
-        self._name, self._limit, self._holders = name, limit, 0
+        self._name, self._limit = name, limit
+        self._holders: list[None] = []
         self._jobs: deque[Job] = deque()
-        """The first one is running, if `_busy`."""
-        self._busy = False
-        self._thread: threading.Thread | None = None
-        self._changed = threading.Condition()
+        self._forget_worker()
         _executors.add(self)
         writes.watch(self)
 
+    def _forget_worker(self) -> None:
+        self._starts: list[int] = []
+        """Not empty while a worker is running or about to."""
+        self._worker: int | None = None
+        self._serving = threading.Lock()
+        """Held by the worker. A second one, started by a race or an interrupt, waits for it."""
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+
     def hold(self) -> None:
-        with self._changed:
-            self._holders += 1
+        self._holders.append(None)
 
     def release(self) -> None:
-        with self._changed:
-            self._holders -= 1
-            self._changed.notify_all()
+        self._holders.pop()
+        self._ring()
+
+    def wake(self) -> None:
+        """Makes sure that a worker will look at the jobs."""
+        if not self._starts:
+            # Thread.start waits for an Event, and an interrupt there can hang the new thread. So
+            # it is called from a bare thread, which gets no signals.
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            # One call into C, so that the thread is both started and noted, or neither.
+            self._starts.extend(map(_thread.start_new_thread, [_start], [(thread,)]))
+        self._ring()
+
+    def _ring(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
 
     def submit(self, job: Job) -> None:
-        with self._changed:
-            while len(self._jobs) >= self._limit:
-                self._changed.wait()
-            if self._thread is None:
-                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                thread.start()
-                self._thread = thread
-            self._jobs.append(job)
-            self._changed.notify_all()
+        while len(self._jobs) >= self._limit and (first := self._first()) is not None:
+            first.wait()
+            self._discard(first)
+        job.executor = self
+        self._jobs.append(job)
+        self.wake()
 
-    def _next(self) -> Job | None:
-        with self._changed:
-            while not self._jobs and self._holders:
-                self._changed.wait()
-            if self._jobs and self._thread is threading.current_thread():
-                self._busy = True
-                return self._jobs[0]
-            if self._thread is threading.current_thread():
-                self._thread = None
+    def _first(self) -> Job | None:
+        try:
+            return self._jobs[0]
+        except IndexError:
             return None
 
+    def _discard(self, job: Job) -> None:
+        with contextlib.suppress(ValueError):
+            self._jobs.remove(job)
+
+    def _serve(self) -> None:
+        while (job := self._first()) is not None or self._holders:
+            if job is None:
+                self._bell.get()
+            else:
+                job.resolve(None)
+                self._discard(job)
+
     def _work(self) -> None:
-        while job := self._next():
-            job.run()
-            with self._changed:
-                self._jobs.popleft()
-                self._busy = False
-                self._changed.notify_all()
-            job.release()
+        with self._serving:
+            self._worker = threading.get_ident()
+            self._serve()
+            self._starts.clear()
+            self._worker = None
+        if self._jobs:  # submitted by a thread that saw this worker still there
+            self.wake()
 
     def _snapshot(self) -> list[Job]:
         """The jobs to wait for. There are none for the worker itself."""
-        with self._changed:
-            return [] if self._thread is threading.current_thread() else list(self._jobs)
+        return [] if self._worker == threading.get_ident() else list(self._jobs)
 
     def drain(self) -> None:
         """Waits for the jobs that have been submitted so far."""
@@ -156,30 +224,26 @@ class Executor:
     def before_write(self, target: Tensor) -> None:
         # Oldest first: a job that has ended by now has given the later ones their operands. What
         # follows a reader may read a view that the reader is yet to make, so all are waited for.
-        if any(_reads_from(job, target) for job in self._snapshot()):
+        jobs = self._snapshot()
+        if any(_reads_from(job, target) for job in jobs):
             self.drain()
-            return
-        with self._changed:
-            if self._jobs:
-                self._jobs[-1].keeps.append(target)
+        elif jobs:
+            keeps = jobs[-1].keeps  # a job that ends lets go of this list
+            if not jobs[-1].is_done:
+                keeps.append(target)
 
     def cancel(self, reason: str, only: Job | None = None) -> None:
         """Drops the jobs that have not started."""
-        with self._changed:
-            waiting = list(self._jobs)[self._busy :]
-            dropped = [job for job in waiting if only is None or job is only]
-            for job in dropped:
-                self._jobs.remove(job)
-            self._changed.notify_all()
-        for job in dropped:
-            job.end(None, CancelledError(reason))
-            job.release()
+        for job in reversed(list(self._jobs)):  # so that none runs without its operands
+            if only is None or job is only:
+                job.resolve(reason)
+                if job.is_done:
+                    self._discard(job)
 
     def _after_fork(self) -> None:
-        self._changed, self._thread, self._busy = threading.Condition(), None, False
-        if self._jobs and self._jobs[0].finish is None:
-            self._jobs.popleft().release()
-        self.cancel("the process was forked before it ran")
+        self._forget_worker()
+        while self._jobs:
+            self._jobs.pop().end(None, CancelledError("the process was forked before it ran"))
 
 
 _executors: weakref.WeakSet[Executor] = weakref.WeakSet()
@@ -191,9 +255,8 @@ def _at_exit() -> None:
     for executor in executors:
         executor.cancel("the interpreter is exiting")
     for executor in executors:
-        with executor._changed:
-            while executor._busy and executor._changed.wait(deadline - time.monotonic()):
-                pass
+        for job in executor._snapshot():
+            job.wait(deadline - time.monotonic())
 
 
 def _after_fork() -> None:
@@ -202,5 +265,4 @@ def _after_fork() -> None:
 
 
 atexit.register(_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -18,6 +18,12 @@ FORWARD, REVERSE, STAGING, EXECUTION = range(4)
 sees how tangents are computed, and neither cares whether an op is run, queued or traced."""
 
 
+DIRECT, ASSIGN, REBIND = range(3)
+"""The ways to carry out `x += value`: with one kernel that writes to `x`; as `x[...] = x + value`,
+which can be differentiated; or as `x = x + value`. Interceptors each ask for one, and the
+highest is used."""
+
+
 class Interceptor:
     """Sees each op of a scope that it has joined."""
 
@@ -33,6 +39,13 @@ class Interceptor:
     def follows(self, x: Tensor) -> bool:
         """Whether it needs to see everything that is computed from `x`."""
         return False
+
+    def update_mode(self, x: Tensor, value: Any) -> int:
+        """How `x += value` must be carried out for this interceptor to follow it."""
+        return DIRECT
+
+    def note_rebinding(self, x: Tensor) -> None:
+        """Called when `x += value` has left the memory of `x` unchanged."""
 
     def check_export(self, x: Tensor) -> None:
         """Raises if the memory of `x` must not be handed out."""

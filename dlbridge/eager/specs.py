@@ -77,6 +77,9 @@ class Proxy(Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return _capsule.to(self, "numpy")
 
+    def _is_writable(self) -> bool:
+        return False
+
     def _parts(self) -> list[Tensor]:
         """The tensors in local memory that its values depend on."""
         return []

@@ -17,6 +17,9 @@ from dlbridge.errors import ArgumentError
 ON_TENSORS = ("direct", "call")
 """The kinds of op whose kernel takes Tensors instead of arrays."""
 
+_ALIASING = ("real", "imag", "to_device", "pack", "unpack")
+"""These are not of the kind "view", but may give one."""
+
 OPS: dict[str, Any] = {}
 """Every listed `dispatch.Op`, by name."""
 
@@ -54,6 +57,10 @@ class Row:
         that, and whose kernel runs other ops."""
         if listed and OPS.setdefault(name, self) is not self:
             raise ArgumentError(f"there is an op named {name!r} already. Choose another name.")
+
+    def _may_alias(self, operands: tuple[Any, ...]) -> bool:
+        """Whether a result can share the memory of an operand."""
+        return (self._kind == "view" and len(operands) == 1) or self.name in _ALIASING
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

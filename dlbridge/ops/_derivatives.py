@@ -11,11 +11,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlbridge._capsule import Tensor
 from dlbridge.dtypes import COMPLEX
 from dlbridge.eager.dispatch import OPS, Op, apply
+from dlbridge.eager.errors import NoDerivativeError
 from dlbridge.eager.specs import Spec
 
 Rule = Callable[..., Any]
@@ -49,6 +50,8 @@ class Derivative:
     """What autodiff asks of an op. `wanted` says which operands need a gradient."""
 
     has_vjp = has_jvp = True
+    takes_sparse = False
+    """Whether `vjp` accepts a `SparseSum` as the cotangent."""
     trusted = True
     """False for a user's rules, whose results are checked."""
 
@@ -77,6 +80,19 @@ class Mark:
 
 CONSTANT = Mark("its result is no function of real numbers, or is meant not to be differentiated")
 UNDEFINED = Mark("it has no derivative")
+
+
+class Missing(NamedTuple):
+    """Stands for a tangent that does not exist. It is an error only if a result depends on it."""
+
+    reason: str
+
+
+def or_missing(rule: Callable[[], Any]) -> Any:
+    try:
+        return rule()
+    except NoDerivativeError as error:
+        return Missing(str(error))
 
 
 class Separate(Derivative):

@@ -152,7 +152,9 @@ ceil, floor, round, trunc = map(_whole, ("ceil", "floor", "round", "trunc"))
 add = _binary("add", Separate([_same, _same], [_same, _same]))
 subtract = _binary("subtract", Pointwise(_same, lambda g, *_: -g))
 multiply = _binary("multiply", Pointwise(lambda g, _y, _a, b: g * b, lambda g, _y, a, _b: g * a))
-divide = _binary("divide", Pointwise(lambda g, _y, _a, b: g / b, lambda g, y, _a, b: -g * y / b))
+divide = _binary(
+    "divide", Pointwise(lambda g, _y, _a, b: g / b, lambda g, _y, a, b: -g * (a / b) / b)
+)
 pow = _binary("pow", Pointwise(_pow_base, _pow_exponent))
 floor_divide = _binary("floor_divide", Pointwise(_flat, _flat))
 remainder = _binary("remainder", Pointwise(_same, lambda g, _y, a, b: -g * floor_divide(a, b)))
@@ -228,9 +230,9 @@ _where = _op(
 _clip = _op(
     "clip",
     Pointwise(
-        lambda g, y, x, _low, _high: where(x == y, g, 0),
+        lambda g, _y, x, low, high: where((x >= low) & (x <= high), g, 0),
         lambda g, _y, x, low, high: where((x < low) & (low < high), g, 0),
-        lambda g, y, x, low, high: where((x != y) & ((x > high) | (low >= high)), g, 0),
+        lambda g, _y, x, low, high: where((x > high) | ((x < low) & (low >= high)), g, 0),
     ),
     host=lambda x, low, high: np.asarray(np.clip(x, low, high)).astype(x.dtype, copy=False),
 )

@@ -10,8 +10,10 @@ import numpy as np
 
 from dlbridge import dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.eager.dispatch import OPS, CheckedOp, Op, as_tensor
+from dlbridge.eager.dispatch import OPS, CheckedOp, Op, as_tensor, run_kernel
+from dlbridge.eager.scope import current
 from dlbridge.eager.specs import FLOAT32, Extent, is_narrow
+from dlbridge.eager.table import Row
 from dlbridge.ops import _creation, _manipulation, _rules
 from dlbridge.ops._derivatives import CONSTANT, Linear
 from dlbridge.ops._elementwise import cast
@@ -72,18 +74,70 @@ def _getitem_rule(x: Tensor, *arrays: Tensor, key: Key) -> Any:
     return nothing[join(key, [_rules.zero_strided(array) for array in arrays])].shape, x.dtype
 
 
+def _add_at_kernel(xp: Any, x: Any, g: Any, *arrays: Any, key: Key) -> tuple[()]:
+    index = join(key, arrays)
+    if all(array.dtype == bool for array in arrays):
+        x[index] += g
+    else:  # an index may occur twice
+        xp.add.at(x, index, g)
+    return ()
+
+
 def _scatter_kernel(xp: Any, g: Any, *arrays: Any, key: Key, shape: tuple[int, ...]) -> Any:
     result = xp.zeros(shape, dtype=g.dtype)
     if all(array.dtype == bool for array in arrays):
         result[join(key, arrays)] = g
-    else:  # an index may occur twice
-        xp.add.at(result, join(key, arrays), g)
+    else:
+        _add_at_kernel(xp, result, g, *arrays, key=key)
     return result
 
 
 def _scattered(g: Tensor, arrays: Sequence[Tensor], key: Key, shape: tuple[int, ...]) -> Tensor:
     wide = cast(g, FLOAT32) if arrays and is_narrow(g) else g
     return cast(_scatter(wide, *arrays, key=key, shape=shape), g.dtype)
+
+
+class SparseSum:
+    """A cotangent that is added up from the cotangents of indexed parts, in memory of its own.
+
+    Scattering each part into zeros would make the gradient of a loop over `x[i]` quadratic. A
+    sweep that nothing records can add the parts in place instead.
+    """
+
+    def __init__(self, part: Tensor, arrays: Sequence[Tensor], key: Key, shape: Any) -> None:
+        self.shape, self.dtype = shape, part.dtype
+        self._first: tuple[Tensor, Sequence[Tensor], Key] | None = part, arrays, key
+        self._total: Tensor
+
+    def dense(self) -> Tensor:
+        if self._first is not None:
+            self._total, self._first = _scattered(*self._first, self.shape), None
+        return self._total
+
+    def plus(self, other: Tensor | SparseSum) -> SparseSum:
+        """Changes and returns one of the two."""
+        if isinstance(other, Tensor):
+            self._total = self.dense() + other
+        elif other._first is not None:
+            part, arrays, key = other._first
+            run_kernel(_add_at, (self.dense(), part, *arrays), {"key": key}, part.device)
+        else:
+            return other.plus(self.dense() if self._first is None else self)
+        return self
+
+
+def can_change_in_place(x: Tensor) -> bool:
+    """Whether autodiff may write to a derivative that it owns, because nothing records it."""
+    return current.get().chain is None and type(x) is Tensor and not is_narrow(x)
+
+
+def overwrite(x: Tensor, positions: Tensor, values: Any) -> None:
+    """`x[positions] = values`, for memory that only the caller knows of."""
+    run_kernel(_setitem, (x, values, positions), {"key": (ARRAY,)}, x.device)
+
+
+def _getitem_vjp(g: Tensor, _y: Any, _x: Any, *arrays: Tensor, key: Key) -> Tensor | SparseSum:
+    return (SparseSum if can_change_in_place(g) else _scattered)(g, arrays, key, _x.shape)
 
 
 def _check_cast(target: Any, value: Any) -> None:
@@ -110,7 +164,7 @@ _getitem = Op(
     "getitem",
     lambda xp, x, *arrays, key: x[join(key, arrays)],
     _getitem_rule,
-    Linear(lambda g, _y, _x, *arrays, key: _scattered(g, arrays, key, _x.shape)),
+    Linear(_getitem_vjp),
     kind="view",
 )
 _scatter: Op = Op(
@@ -119,6 +173,7 @@ _scatter: Op = Op(
     lambda g, *arrays, key, shape: (shape, g.dtype),
     Linear(lambda h, _y, _g, *arrays, key, shape: _getitem(h, *arrays, key=key)),
 )
+_add_at = Row("add_at", _add_at_kernel, None, CONSTANT, kind="write", listed=False)
 _setitem = CheckedOp("setitem", _setitem_kernel, lambda *_, key: [], CONSTANT, kind="write")
 update = CheckedOp("update", _update_kernel, lambda *_, by: [], CONSTANT, kind="write")
 """`update(x, value, by="add")` is `x += value`, in place."""

@@ -14,6 +14,7 @@ from dlbridge._capsule import Tensor, run_on_host
 from dlbridge.eager import placement, scope
 from dlbridge.eager.dispatch import OPS, apply, move
 from dlbridge.eager.errors import describe, failure, like
+from dlbridge.eager.memory import place_of, places_under
 from dlbridge.eager.scope import PLAIN, VirtualDevice, current
 from dlbridge.eager.specs import HOST, Proxy, alias
 from dlbridge.errors import ArgumentError, NotAnArrayError
@@ -76,29 +77,46 @@ def _binary(name: str) -> Callable[[Any, Any], Any]:
     return function
 
 
-def _rebinds(x: Tensor, value: Any) -> bool:
-    """Whether `x += value` has to make a new tensor, as it does for a Python number."""
+def _update_mode(x: Tensor, value: Any) -> int:
     if isinstance(x, Variable):
-        return False
-    if isinstance(x, Proxy):
-        return True
-    return current.get().chain is not None and (scope.is_followed(x) or scope.is_followed(value))
+        return scope.DIRECT
+    if isinstance(x, Proxy) and not x._is_writable():
+        return scope.REBIND
+    if current.get().chain is None:
+        return scope.DIRECT
+    return max(member.update_mode(x, value) for member in scope.active())
+
+
+def _unaffected(operand: Any, target: Tensor) -> Any:
+    """`operand`, or a copy of it if a write to `target` would change it."""
+    is_shared = any(map(place_of(target).overlaps, places_under(operand)))
+    return _manipulation.copied(operand) if is_shared else operand
 
 
 def _in_place(name: str) -> Callable[[Tensor, Any], Any]:
     compute = _binary(name)
 
     def function(x: Tensor, value: Any) -> Any:
-        if not _rebinds(x, value):
+        mode = _update_mode(x, value)
+        if mode == scope.DIRECT:
             _indexing.update(x, value, by=name)
             return x
-        result = compute(x, value)
+        if mode == scope.ASSIGN and name not in ("add", "subtract"):  # a tape saves the operands
+            result = compute(_unaffected(x, x), _unaffected(value, x))
+        else:
+            result = compute(x, value)
         if result is NotImplemented:
             return result
         if result.shape != x.shape or not np.can_cast(result.dtype, x.dtype, "same_kind"):
             reason = f"the result, {describe(result)}, does not fit the first operand"
             raise refusal(name, (x, value), reason)
-        return cast(result, x.dtype)
+        result = cast(result, x.dtype)
+        if mode == scope.ASSIGN:
+            x[...] = result
+            return x
+        for member in scope.active():
+            member.note_rebinding(x)
+        return result
 
     return function
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import types
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from dlbridge.dtypes import parse_dtype
 from dlbridge.eager import scope, trees
 from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import TraceError
+from dlbridge.eager.locks import new_lock
 from dlbridge.eager.specs import HOST, Spec, spec_of
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.ops._variables import Variable
@@ -116,7 +116,7 @@ class TracedFunction:
         functools.update_wrapper(self, function, updated=())
         self._function, self._limit = function, cache_size
         self._traces: OrderedDict[Any, _Trace] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

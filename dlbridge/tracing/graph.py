@@ -80,6 +80,8 @@ class Graph:
         self._arguments, self._outputs = tuple(arguments), tuple(outputs)
         self._variables = {value: x for value, x in variables.items() if value in live}
         self._constants = {value: x for value, x in constants.items() if value in live}
+        self._written: tuple[Tensor, ...] = ()
+        """The Variables that a replay writes to."""
         results = (value for node in self._nodes for value in node.results)
         for number, value in enumerate([*(value for value, _ in self._sources()), *results]):
             value.number = number

@@ -71,7 +71,6 @@ class Replayer:
     def __init__(self, graph: Graph) -> None:
         self.graph, nodes = graph, graph._nodes
         self._variables = tuple(graph._variables.values())
-        self._written = [graph._variables[n.operands[0]] for n in nodes if n.op._kind == "write"]
         places = {node.device for node in nodes} | {v.spec.device for v, _ in graph._sources()}
         device = places.pop() if len(places) == 1 else None
         is_local = device is not None and device.type == "cpu"
@@ -89,7 +88,7 @@ class Replayer:
     def __call__(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         graph = self.graph
         if self._compiled is not None and scope.current.get().chain is None:
-            for variable in self._written:
+            for variable in graph._written:
                 writes.prepare(variable)
             operands = (*arguments, *self._variables)
             try:

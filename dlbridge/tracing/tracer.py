@@ -13,13 +13,11 @@ from dlbridge.eager.dispatch import OPS, Op, execute
 from dlbridge.eager.errors import TraceError, describe, describe_call
 from dlbridge.eager.specs import Proxy, Spec, make_proxy, spec_of
 from dlbridge.ops._manipulation import copied
-from dlbridge.ops._variables import Variable
+from dlbridge.ops._variables import Variable, variables
 from dlbridge.tracing.graph import Graph, Node, Value
 
 _SHAPED_BY_INDICES = ("getitem", "repeat")
 """The shape of their result depends on values, but not on those of the first operand."""
-_SHARING = ("real", "imag", "to_device", "pack", "unpack")
-"""Not of the kind "view", and yet they may give one."""
 
 
 class Symbolic(Proxy):
@@ -27,7 +25,10 @@ class Symbolic(Proxy):
     _tracer: Tracer
     _value: Value
     _viewed: list[Tensor]
-    """The Variable that it may be a view of."""
+    """The Variables, or captured views of them, that it may be a view of."""
+
+    def _is_writable(self) -> bool:
+        return bool(self._viewed) and not isinstance(self.device, scope.VirtualDevice)
 
     def _parts(self) -> list[Tensor]:
         return self._viewed
@@ -48,15 +49,6 @@ def _refuse(x: Any, purpose: str) -> None:
         "on, turned into a number or handed to another library. Choose with xp.where, or pass the "
         "value as a Python number, for which the function is traced anew."
     )
-
-
-def _variables_under(op: Op, operands: tuple[Any, ...]) -> list[Tensor]:
-    """The Variables whose memory the op's results may share."""
-    is_view = op._kind == "view" and len(operands) == 1
-    if not (is_view or op.name in _SHARING):
-        return []
-    parts = (x._parts() if isinstance(x, Symbolic) else [x] for x in operands)
-    return [x for part in parts for x in part if isinstance(x, Variable)]
 
 
 def _frozen(x: Tensor) -> Tensor:
@@ -81,14 +73,17 @@ class Tracer(scope.Interceptor):
         self._arguments: list[Value] = []
         self._variables: dict[Value, Tensor] = {}
         self._constants: dict[Value, Tensor] = {}
-        self._known: dict[int, Value] = {}
-        self._stale = False
+        self._written: dict[int, Tensor] = {}
+        self._is_variable: dict[int, bool] = {}
+        self._variable_values: dict[int, Value] = {}
+        self._constant_values: dict[int, Value] = {}
+        """These four are by serial."""
         self._nodes: list[Node] = []
         writes.watch(self)
 
     def before_write(self, target: Tensor) -> None:
         """Later uses of a captured tensor take a new copy."""
-        self._stale = True
+        self._constant_values = {}
 
     def _symbol(self, value: Value, viewed: list[Tensor]) -> Symbolic:
         x = make_proxy(Symbolic, value.spec)
@@ -99,11 +94,27 @@ class Tracer(scope.Interceptor):
         self._arguments.append(Value(spec))
         return self._symbol(self._arguments[-1], [])
 
+    def _reads_variable(self, x: Any) -> bool:
+        """Whether `x` is a Variable or shares memory with one, and so is read at each replay."""
+        if isinstance(x, Symbolic) or not isinstance(x, Tensor):
+            return False
+        if (name := serial_of(x)) not in self._is_variable:
+            self._is_variable[name] = isinstance(x, Variable) or variables.is_viewed_by(x)
+        return self._is_variable[name]
+
+    def _variables_under(self, operands: tuple[Any, ...]) -> list[Tensor]:
+        parts = (x._parts() if isinstance(x, Symbolic) else [x] for x in operands)
+        return [x for part in parts for x in part if self._reads_variable(x)]
+
     def follows(self, x: Tensor) -> bool:
-        return isinstance(x, Symbolic | Variable)
+        return isinstance(x, Symbolic) or self._reads_variable(x)
+
+    def update_mode(self, x: Tensor, value: Any) -> int:
+        is_allowed = self._variables_under((x,)) or not self.follows(value)
+        return scope.DIRECT if is_allowed else scope.REBIND
 
     def check_export(self, x: Tensor) -> None:
-        if isinstance(x, Variable):
+        if self._reads_variable(x):
             raise TraceError(
                 f"{self.name} is being traced, and reads the values of a Variable ({describe(x)}) "
                 "in Python, where a replay would not read them again. Use it in ops only."
@@ -117,17 +128,16 @@ class Tracer(scope.Interceptor):
             if x._tracer is not self:
                 _refuse(x, "inspect")
             return x._value
-        if self._stale:
-            self._stale = False
-            self._known = {name: v for name, v in self._known.items() if v in self._variables}
-        if serial_of(x) not in self._known:
-            value = self._known[serial_of(x)] = Value(spec_of(x))
-            if isinstance(x, Variable):
+        name, is_variable = serial_of(x), self._reads_variable(x)
+        known = self._variable_values if is_variable else self._constant_values
+        if name not in known:
+            value = known[name] = Value(spec_of(x))
+            if is_variable:
                 self._variables[value] = x
             else:
                 self._constants[value] = _frozen(x)
                 self.captured.append(weakref.ref(x))
-        return self._known[serial_of(x)]
+        return known[name]
 
     def _fold(self, op: Op, operands: tuple[Any, ...], params: Any, device: Device) -> Any:
         self.captured += [weakref.ref(x) for x in operands if isinstance(x, Tensor)]
@@ -171,7 +181,8 @@ class Tracer(scope.Interceptor):
         if not any(map(self.follows, operands)):
             return self._fold(op, operands, params, device)
         inputs = tuple(self._value(x) if isinstance(x, Tensor) else x for x in operands)
-        if op._kind == "write" and not isinstance(operands[0], Variable):
+        written = self._variables_under(operands[:1]) if op._kind == "write" else []
+        if op._kind == "write" and not written:
             raise TraceError(
                 f"{self.name} is being traced, and can write only to Variables, not to "
                 f"{describe(operands[0])}. Build a new tensor with xp.where, xp.concat or xp.stack."
@@ -180,9 +191,10 @@ class Tracer(scope.Interceptor):
         several = isinstance(specs, list)
         values = tuple(map(Value, specs if several else [specs]))
         self._nodes.append(Node(op, inputs, params, device, values, several))
-        if op._kind == "write":  # no replay can check what a tape in the function has saved
-            writes.notify(operands[0])
-        viewed = _variables_under(op, operands)
+        for variable in written:  # no replay can check what a tape in the function has saved
+            self._written[serial_of(variable)] = variable
+            writes.notify(variable)
+        viewed = self._variables_under(operands) if op._may_alias(operands) else []
         symbols = tuple(self._symbol(value, viewed) for value in values)
         return symbols if several else symbols[0]
 
@@ -194,5 +206,7 @@ class Tracer(scope.Interceptor):
                 copy = Node(OPS["copy"], (value,), {}, value.spec.device, (values[place],), False)
                 self._nodes.append(copy)
         graph = Graph(self._arguments, self._variables, self._constants, self._nodes, values)
-        self._variables, self._constants = {}, {}
+        graph._written = tuple(self._written.values())
+        self._variables, self._constants, self._written = {}, {}, {}
+        writes.unwatch(self)
         return graph

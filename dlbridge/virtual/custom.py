@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.eager import placement, scope, trees
 from dlbridge.eager.dispatch import CheckedOp, Op, apply, as_tensor, move
 from dlbridge.eager.errors import PlacementError, describe, failure
+from dlbridge.eager.locks import new_lock
 from dlbridge.eager.specs import Proxy, Spec, make_proxy, wait_for_memory
 from dlbridge.errors import (
     ArgumentError,
@@ -29,7 +29,7 @@ _REQUIRED = ("copy_in", "copy_out", "execute", "delete")
 
 _indices = itertools.count(1)
 _registered: list[CustomDevice] = []
-_registering = threading.Lock()
+_registering = new_lock()
 
 
 class _Held:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import queue
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -17,6 +16,7 @@ from dlbridge.dtypes import DType
 from dlbridge.eager.dispatch import CheckedOp, Op, apply, execute, move
 from dlbridge.eager.errors import PlacementError, describe, like
 from dlbridge.eager.executor import Executor, Job
+from dlbridge.eager.locks import new_lock
 from dlbridge.eager.placement import find_device
 from dlbridge.eager.specs import HOST, Proxy, Spec, make_proxy, spec_of
 from dlbridge.errors import ArgumentError, ExchangeError
@@ -56,7 +56,7 @@ class _Handler:
     def __init__(self, components: tuple[Device, ...]) -> None:
         self.components = components
         self.executors = [Executor(f"dlbridge-{device}", _IN_FLIGHT) for device in components]
-        self._entering = threading.Lock()
+        self._entering = new_lock()
         for executor in self.executors:
             executor.hold()
             weakref.finalize(self, executor.release)

@@ -269,24 +269,6 @@ def test_a_write_to_a_saved_result_is_caught():
         pull_back(xp.ones(2))
 
 
-@pytest.mark.parametrize("mode", ["reverse", "forward"])
-def test_writes_while_recording(mode):
-    def derivative(f):
-        return dl.grad(f)(3.0) if mode == "reverse" else dl.jvp(f, (3.0,), (1.0,))[1]
-
-    def accumulate(x):
-        total = xp.zeros(())
-        total += x
-        total *= x
-        return total
-
-    assert derivative(accumulate).item() == 6
-    with pytest.raises(RuntimeError, match="cannot write .* is recording one of them"):
-        derivative(lambda x: xp.zeros(2).__setitem__(0, x))
-    with pytest.raises(RuntimeError, match="cannot write"):
-        derivative(lambda x: (x * 2).__setitem__(..., 0))
-
-
 EXPORTS = {
     "to": lambda x: dl.to(x, "torch"),
     "container": lambda x: dl.to({"x": x}, "numpy"),

@@ -196,7 +196,7 @@ def test_a_wrong_rule_is_caught_and_errstate_is_honoured():
 def test_the_worker_ends_with_the_context():
     before = workers()
     with dl.Context(asynchronous=True):
-        xp.ones(1)
+        xp.ones(1).item()
         (worker,) = workers() - before
     worker.join(PATIENCE)
     assert not worker.is_alive()

@@ -103,6 +103,25 @@ def test_a_write_to_a_variable_that_a_traced_tape_has_saved_is_caught(view):
         dl.trace(step)(w)
 
 
+def test_a_captured_view_of_a_variable_is_read_and_written_at_each_replay():
+    memory = np.array([1.0, 2.0])
+    w = dl.Variable(memory)
+    first = w[:1]
+
+    @dl.trace
+    def f(x):
+        outer, inner = first, w[1:]
+        outer += x
+        inner *= 2
+        return (xp.square(first) + memory[1:]) * x
+
+    assert f(np.ones(1)).item() == 8 and w.tolist() == [2, 4]
+    w.assign(5.0)
+    assert f(np.ones(1)).item() == 46 and w.tolist() == [6, 10]
+    with pytest.raises(TypeError, match="reads the values of a Variable"):
+        dl.trace(lambda x: x * first.item())(np.ones(1))
+
+
 @pytest.mark.parametrize("write", [dl.copy_into, lambda x, values: x.__setitem__(..., values)])
 def test_a_constant_may_change_during_the_trace(write):
     def f(x):

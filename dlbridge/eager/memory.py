@@ -1,0 +1,130 @@
+"""Finding the tensors that overlap a given one, without comparing it with all of them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.bridge.overlap import overlaps
+from dlbridge.eager.specs import HOST, Proxy, wait_for_memory
+
+T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """The addresses of a tensor's elements. It does not keep the memory alive."""
+
+    start: int
+    end: int
+    block: tuple[int, int]
+    """The start and end of the array that the tensor is a view of."""
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: int
+
+    def overlaps(self, other: Place) -> bool:
+        if self.end <= other.start or other.end <= self.start:
+            return False
+        return self == other or overlaps(self._as_tensor(), other._as_tensor())
+
+    def _as_tensor(self) -> Tensor:
+        layout = self.address, self.shape, self.strides, self.dtype
+        return _capsule.describe(*layout, HOST._pair, 0, None)
+
+    def width_modulo(self, period: int) -> int:
+        """The bytes that it covers when addresses are taken modulo `period`, at most."""
+        repeats = sum(step * (n - 1) for step, n in self._axes() if step % period == 0)
+        return self.end - self.start - repeats
+
+    def period(self) -> int:
+        """The distance at which it repeats with the widest gaps, as a column does; 0 for none."""
+        steps = sorted((step for step, _ in self._axes()), reverse=True)
+        shares = [(self.width_modulo(p) / p, p) for p in itertools.accumulate(steps, math.gcd)]
+        return min([(1.0, 0), *shares])[1]
+
+    def _axes(self) -> list[tuple[int, int]]:
+        item = dtypes.from_key(self.dtype).itemsize
+        pairs = zip(self.strides, self.shape, strict=True)
+        return [(abs(stride) * item, n) for stride, n in pairs if stride and n > 1]
+
+
+def place_of(x: Tensor) -> Place:
+    wait_for_memory(x)
+    return tuple.__new__(Place, _capsule.place_of(x))
+
+
+def places_under(x: object) -> Iterator[Place]:
+    """The local memory that the values of `x` depend on."""
+    if isinstance(x, Proxy):
+        for part in x._parts():
+            yield from places_under(part)
+    elif isinstance(x, Tensor) and x.size:
+        yield place_of(x)
+
+
+class Intervals(Generic[T]):
+    """Items by ranges of integers, which may overlap.
+
+    There is one sorted list for each power of two of width. Within a list, the ranges that reach a
+    given point start at most that width before it, so bisection finds them.
+    """
+
+    def __init__(self) -> None:
+        self._lists: dict[int, list[tuple[int, int, int, T]]] = {}
+
+    def add(self, start: int, end: int, item: T) -> None:
+        entries = self._lists.setdefault(1 << (end - start).bit_length(), [])
+        insort(entries, (start, end, len(entries), item))
+
+    def meeting(self, start: int, end: int) -> list[T]:
+        found = []
+        for width, entries in self._lists.items():
+            first = bisect_left(entries, (start - width,))
+            for entry in entries[first : bisect_left(entries, (end,), first)]:
+                if entry[1] > start:
+                    found.append(entry[3])
+        return found
+
+
+class MemoryMap(dict[Place, T]):
+    """A dict that can also be searched by overlap. Entries are added with `put`.
+
+    Places are indexed by block, and within a block by address. The columns of a matrix all span
+    nearly the same addresses, so places with a period are indexed by address modulo that period.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[tuple[int, int], dict[int, Intervals[Place]]] = {}
+        self._index: Intervals[dict[int, Intervals[Place]]] = Intervals()
+
+    def put(self, place: Place, value: T) -> None:
+        if place not in self:
+            if (periods := self._blocks.get(place.block)) is None:
+                self._index.add(*place.block, periods := {})
+                self._blocks[place.block] = periods
+            start, width = place.start, place.end - place.start
+            if period := place.period():
+                start, width = start % period, place.width_modulo(period)
+            periods.setdefault(period, Intervals()).add(start, start + width, place)
+        self[place] = value
+
+    def near(self, place: Place) -> Iterator[tuple[Place, T]]:
+        """The entries that overlap `place`, among a few that do not."""
+        for periods in self._index.meeting(place.start, place.end):
+            for period, places in periods.items():
+                if period:
+                    start, width = place.start % period, min(place.width_modulo(period), period)
+                    starts = start - period, start, start + period
+                    found = {p for s in starts for p in places.meeting(s, s + width)}
+                else:
+                    found = set(places.meeting(place.start, place.end))
+                yield from ((other, self[other]) for other in found if other in self)
+
+    def overlapping(self, place: Place) -> Iterator[T]:
+        return (value for other, value in self.near(place) if place.overlaps(other))
