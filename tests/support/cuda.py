@@ -1,4 +1,4 @@
-"""Tests on the stand-in CUDA driver of stand_in.c.
+"""Tests on the stand-in CUDA driver of tests/simulator/driver.
 
     @on_stand_in
     def test_something(gpu): ...
@@ -25,19 +25,21 @@ import pytest
 import dlbridge as dl
 from tests.support import ROOT
 
-SOURCE = Path(__file__).with_name("stand_in.c")
+DRIVER = ROOT / "tests" / "simulator" / "driver"
 NOTHING_HELD = "stand-in at exit: 0 allocations, 0 events, 0 streams, 0 contexts, 0 faults"
 
 
 @functools.cache
 def library_folder():
-    folder = ROOT / "build" / f"stand-in-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:12]}"
+    sources = b"".join(path.read_bytes() for path in sorted(DRIVER.iterdir()))
+    folder = ROOT / "build" / f"stand-in-{hashlib.sha256(sources).hexdigest()[:12]}"
     if not (folder / "libcuda.so.1").exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch) / "libcuda.so.1"
             flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1"]
-            subprocess.run(["cc", *flags, SOURCE, "-o", built, "-ldl", "-pthread"], check=True)
+            command = ["cc", *flags, *DRIVER.glob("*.c"), "-o", built, "-ldl", "-pthread"]
+            subprocess.run(command, check=True)
             built.replace(folder / built.name)
     return folder
 
@@ -47,7 +49,8 @@ def environment(**settings):
     if sys.platform != "linux":
         pytest.skip("the stand-in driver is for Linux")
     path = os.pathsep.join(filter(None, [str(library_folder()), os.environ.get("LD_LIBRARY_PATH")]))
-    return {**os.environ, "LD_LIBRARY_PATH": path, "JAX_PLATFORMS": "cpu", **settings}
+    usual = {"LD_LIBRARY_PATH": path, "JAX_PLATFORMS": "cpu", "STAND_IN_REPORT": "1"}
+    return {**os.environ, **usual, **settings}
 
 
 def on_stand_in(test=None, *, held_at_exit=False, **settings):
@@ -89,6 +92,7 @@ class Counts(c.Structure):
             "host_waits",
             "faults",
             "copies",
+            "device_waits",
         )
     )
 
