@@ -17,13 +17,14 @@ else()
   add_compile_options(-Wall -Wextra $<$<BOOL:${DLBRIDGE_WERROR}>:-Werror>)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS capsule/*.c)
+include_directories(capsule)
+file(GLOB sources CONFIGURE_DEPENDS capsule/*.c capsule/*/*.c)
 python_add_library(_capsule MODULE WITH_SOABI ${sources})
 target_link_libraries(_capsule PRIVATE Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})
 
 # The inner loops are compiled once for each instruction set, and chosen at run time.
 function(add_kernels name)
-  file(GLOB loops CONFIGURE_DEPENDS capsule/kernels/*.c)
+  file(GLOB loops CONFIGURE_DEPENDS capsule/copy/kernels/*.c)
   add_library(kernels_${name} OBJECT ${loops})
   target_compile_definitions(kernels_${name} PRIVATE KERNEL_SET=${name})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})

@@ -1,15 +1,15 @@
 /* dlbridge._capsule: each file adds its own functions and types. */
-#include "capsules.h"
-#include "compute.h"
-#include "copy.h"
-#include "crossing.h"
-#include "cuda_calls.h"
-#include "cuda_storage.h"
-#include "exchange.h"
-#include "ndarray.h"
-#include "primitives.h"
-#include "source.h"
-#include "tensor.h"
+#include "protocols/capsules.h"
+#include "eager/compute.h"
+#include "copy/copy.h"
+#include "crossing/crossing.h"
+#include "cuda/calls.h"
+#include "cuda/storage.h"
+#include "protocols/exchange.h"
+#include "protocols/ndarray.h"
+#include "crossing/primitives.h"
+#include "crossing/source.h"
+#include "core/tensor.h"
 
 static int (*const parts[])(PyObject *) = {
     interpreter_init, cuda_driver_init, cuda_order_init, cuda_storage_init,

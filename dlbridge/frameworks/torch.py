@@ -33,7 +33,7 @@ _HAS_TABLE = _capsule.has_table(_TABLE)
 
 
 class _Calls(NamedTuple):
-    """What capsule/pytorch.c asks of a tensor, in its order."""
+    """What capsule/protocols/pytorch.c asks of a tensor, in its order."""
 
     requires_grad: Any = torch.Tensor.requires_grad
     dtype: Any = torch.Tensor.dtype

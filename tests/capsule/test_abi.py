@@ -11,7 +11,7 @@ import dlbridge as dl
 from tests.support import ROOT
 from tests.support.producers import Producer
 
-OURS = ROOT / "capsule" / "dlpack_abi.h"
+OURS = ROOT / "capsule" / "core" / "dlpack_abi.h"
 FIELDS = {
     "DLPackVersion": "major minor",
     "DLDevice": "device_type device_id",

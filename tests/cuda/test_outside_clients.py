@@ -71,7 +71,7 @@ def test_release_from_another_thread_waits_for_cupys_per_thread_stream(gpu):
 
 CHECKS = r"""
 #include <cuda.h>
-#include "cuda_abi.h"
+#include "cuda/abi.h"
 #define CONSTANT(name, value) _Static_assert(name == value, #name);
 #define PROTOTYPE(name, ...) \
     _Static_assert(__builtin_types_compatible_p(__typeof__(name), CUresult(__VA_ARGS__)), #name);

@@ -1,0 +1,318 @@
+#include "core/tensor.h"
+
+#include "core/cache.h"
+#include "protocols/capsules.h"
+#include "eager/operators.h"
+#include "cuda/streams.h"
+
+#define MANAGER(object) (((Tensor *)(object))->manager)
+
+static Cache dtypes, devices; /* key -> DType, key -> Device */
+
+PyObject *tensor_new_of_type(PyTypeObject *type, Manager *stolen) {
+    Tensor *self = stolen ? (Tensor *)type->tp_alloc(type, 0) : NULL;
+    if (!self) {
+        manager_release(stolen);
+        return NULL;
+    }
+    self->manager = stolen;
+    statistic_add(&statistics.tensors, 1);
+    return (PyObject *)self;
+}
+
+PyObject *tensor_new(Manager *stolen) {
+    return tensor_new_of_type(&TensorType, stolen);
+}
+
+int convert_manager(PyObject *tensor, void *out) {
+    if (!tensor_check(tensor)) {
+        PyErr_Format(PyExc_TypeError, "expected a Tensor, not a %s", Py_TYPE(tensor)->tp_name);
+        return 0;
+    }
+    *(Manager **)out = MANAGER(tensor);
+    return 1;
+}
+
+static PyObject *get_guard(PyObject *self, void *Py_UNUSED(closure)) {
+    PyObject *guard;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    guard = ((Tensor *)self)->guard;
+    guard = Py_NewRef(guard ? guard : Py_None);
+    Py_END_CRITICAL_SECTION();
+    return guard;
+}
+
+static int set_guard(PyObject *self, PyObject *guard, void *Py_UNUSED(closure)) {
+    PyObject *old;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    old = ((Tensor *)self)->guard;
+    ((Tensor *)self)->guard = guard == Py_None ? NULL : Py_XNewRef(guard);
+    Py_END_CRITICAL_SECTION();
+    Py_XDECREF(old);
+    return 0;
+}
+
+static int run_guard(PyObject *self, PyObject *purpose) {
+    PyObject *guard = get_guard(self, NULL);
+    if (guard != Py_None)
+        Py_SETREF(guard, PyObject_CallFunctionObjArgs(guard, self, purpose, NULL));
+    int status = guard ? 0 : -1;
+    Py_XDECREF(guard);
+    return status;
+}
+
+Manager *tensor_view(PyObject *tensor, PyObject *purpose) {
+    if (run_guard(tensor, purpose) < 0)
+        return NULL;
+    if (MANAGER(tensor)->traits & TRAIT_ABSENT) {
+        PyErr_SetString(hooks.ExchangeError, "this tensor has a shape and a dtype but no memory.");
+        return NULL;
+    }
+    return manager_clone(MANAGER(tensor));
+}
+
+Manager *tensor_export(PyObject *tensor, PyObject *stream) {
+    Manager *view;
+    if (!convert_manager(tensor, &view) || !(view = tensor_view(tensor, names.export)))
+        return NULL;
+    DLTensor *description = DESCRIPTION(view);
+    if (description->device.device_type == kDLCPU)
+        description->device.device_id = 0; /* DLPack has one CPU */
+    if (view->traits & TRAITS_RAW || view->first_bit ||
+        (view->traits & TRAIT_PACKED && dtype_is_bool(description->dtype)))
+        PyErr_SetString(hooks.ExchangeError, "DLPack cannot describe this memory. Use dl.to().");
+    else if (stream_hand_over(view, &(Consumer){stream, NULL}) == 0)
+        return view;
+    manager_release(view);
+    return NULL;
+}
+
+static DLDevice exported_device(PyObject *self) {
+    DLDevice device = DESCRIPTION(MANAGER(self))->device;
+    return device.device_type == kDLCPU ? (DLDevice){kDLCPU, 0} : device;
+}
+
+static PyObject *dlpack_device(PyObject *self, PyObject *Py_UNUSED(ignored)) {
+    DLDevice device = exported_device(self);
+    return Py_BuildValue("ii", device.device_type, device.device_id);
+}
+
+/* 1 if the consumer reads versioned capsules. */
+static int parse_max_version(PyObject *max_version) {
+    int major = 0, minor;
+    if (max_version == Py_None ||
+        (PyTuple_Check(max_version) && PyArg_ParseTuple(max_version, "ii", &major, &minor)))
+        return major >= DLPACK_MAJOR_VERSION;
+    PyErr_Clear();
+    PyErr_Format(hooks.ArgumentTypeError, "max_version must be (major, minor) or None, not %R.",
+                 max_version);
+    return -1;
+}
+
+static PyObject *dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
+                        PyObject *kwnames) {
+    enum { STREAM, MAX_VERSION, DL_DEVICE, COPY };
+    PyObject *keywords[] = {names.stream, names.max_version, names.dl_device, names.copy};
+    PyObject *given[] = {Py_None, Py_None, Py_None, Py_None};
+    DLDevice here = exported_device(self), wanted = here;
+    int versioned, copy;
+    if (parse_arguments("__dlpack__", args, nargs, kwnames, keywords, 4, 0, given) < 0 ||
+        (versioned = parse_max_version(given[MAX_VERSION])) < 0 ||
+        (copy = parse_tristate(given[COPY], "copy")) < -1 ||
+        (given[DL_DEVICE] != Py_None && !convert_device(given[DL_DEVICE], &wanted)))
+        return NULL;
+
+    bool as_it_is =
+        copy != 1 && wanted.device_type == here.device_type && wanted.device_id == here.device_id;
+    PyObject *tensor =
+        as_it_is ? Py_NewRef(self)
+                 : PyObject_CallFunction(hooks.export_copy, "O(ii)O", self, wanted.device_type,
+                                         wanted.device_id, given[COPY]);
+    Manager *view = tensor ? tensor_export(tensor, given[STREAM]) : NULL;
+    Py_XDECREF(tensor);
+    if (!view)
+        return NULL;
+    bool copied = view->root != MANAGER(self)->root;
+    return versioned ? export_versioned(view, copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0)
+                     : export_legacy(view);
+}
+
+static PyObject *array(PyObject *self, PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"dtype", "copy", NULL};
+    PyObject *dtype = Py_None, *copy = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|OO:__array__", keywords, &dtype, &copy))
+        return NULL;
+    return PyObject_CallFunctionObjArgs(hooks.array, self, dtype, copy, NULL);
+}
+
+static PyObject *reduce(PyObject *self, PyObject *protocol) {
+    return PyObject_CallFunctionObjArgs(hooks.reduce, self, protocol, NULL);
+}
+
+static PyObject *repr(PyObject *self) {
+    return PyObject_CallOneArg(hooks.repr, self);
+}
+
+static PyObject *interned(Cache *cache, long long key, PyObject *make) {
+    PyObject *number = PyLong_FromLongLong(key);
+    PyObject *value = number ? cache_look_up(cache, number, make) : NULL;
+    Py_XDECREF(number);
+    return value;
+}
+
+#define GETTER(name) static PyObject *get_##name(PyObject *self, void *Py_UNUSED(closure))
+
+GETTER(shape) {
+    const DLTensor *tensor = DESCRIPTION(MANAGER(self));
+    return extents_tuple(tensor->shape, tensor->ndim);
+}
+
+GETTER(strides) {
+    if (run_guard(self, names.inspect) < 0)
+        return NULL;
+    const DLTensor *tensor = DESCRIPTION(MANAGER(self));
+    return extents_tuple(tensor->strides, tensor->ndim);
+}
+
+GETTER(data_ptr) {
+    if (run_guard(self, names.inspect) < 0)
+        return NULL;
+    const DLTensor *tensor = DESCRIPTION(MANAGER(self));
+    return PyLong_FromUnsignedLongLong((uintptr_t)tensor->data + tensor->byte_offset);
+}
+
+GETTER(ndim) {
+    return PyLong_FromLong(DESCRIPTION(MANAGER(self))->ndim);
+}
+
+GETTER(size) {
+    return PyLong_FromLongLong(MANAGER(self)->size);
+}
+
+GETTER(nbytes) {
+    return PyLong_FromLongLong(manager_nbytes(MANAGER(self)));
+}
+
+GETTER(dtype) {
+    return interned(&dtypes, dtype_key(DESCRIPTION(MANAGER(self))->dtype), hooks.dtype);
+}
+
+/* NumPy's own functions, and JAX's `asarray`, want more of an array's dtype than ours can be. */
+GETTER(numpy_dtype) {
+    PyObject *dtype = get_dtype(self, NULL);
+    if (dtype)
+        Py_SETREF(dtype, PyObject_GetAttrString(dtype, "_numpy"));
+    if (dtype == Py_None)
+        Py_SETREF(dtype, PyErr_Format(PyExc_AttributeError, "NumPy has no such dtype."));
+    return dtype;
+}
+
+GETTER(device) {
+    DLDevice device = DESCRIPTION(MANAGER(self))->device;
+    long long key = device.device_id * (1LL << 32) + (uint32_t)device.device_type;
+    return interned(&devices, key, hooks.device);
+}
+
+GETTER(readonly) {
+    return PyBool_FromLong(MANAGER(self)->traits & TRAITS_READ_ONLY);
+}
+
+GETTER(traits) {
+    return PyLong_FromUnsignedLong(MANAGER(self)->traits);
+}
+
+GETTER(first_bit) {
+    return PyLong_FromLong(MANAGER(self)->first_bit);
+}
+
+GETTER(cuda_interface) {
+    return PyObject_CallOneArg(hooks.cuda_interface, self);
+}
+
+static PyGetSetDef attributes[] = {
+    {"shape", get_shape, NULL, "The extent of each axis.", NULL},
+    {"strides", get_strides, NULL, "The step along each axis, in elements.", NULL},
+    {"ndim", get_ndim, NULL, "The number of axes.", NULL},
+    {"size", get_size, NULL, "The number of elements.", NULL},
+    {"nbytes", get_nbytes, NULL, "The bytes that the elements would fill side by side.", NULL},
+    {"dtype", get_dtype, NULL, "The type of the elements.", NULL},
+    {"device", get_device, NULL, "Where the memory is.", NULL},
+    {"data_ptr", get_data_ptr, NULL, "The address of the first element.", NULL},
+    {"readonly", get_readonly, NULL, "Whether the memory must not be written to.", NULL},
+    {"__cuda_array_interface__", get_cuda_interface, NULL, NULL, NULL},
+    {"__numpy_dtype__", get_numpy_dtype, NULL, NULL, NULL},
+    {"_traits", get_traits, NULL, NULL, NULL},
+    {"_first_bit", get_first_bit, NULL, NULL, NULL},
+    {"_guard", get_guard, set_guard, NULL, NULL},
+    {0},
+};
+
+static PyMethodDef methods[] = {
+    {"__dlpack__", METHOD(dlpack), METH_FASTCALL | METH_KEYWORDS,
+     "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
+     "Export a DLPack capsule, as the array API standard describes."},
+    {"__dlpack_device__", dlpack_device, METH_NOARGS, "The DLPack device type and index."},
+    {"__array__", METHOD(array), METH_VARARGS | METH_KEYWORDS, "A NumPy view, or a copy."},
+    {"__reduce_ex__", reduce, METH_O, NULL},
+    {0},
+};
+
+/* For subclasses, which start as a view of another tensor. */
+static PyObject *construct(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    if (type == &TensorType || kwargs || PyTuple_GET_SIZE(args) != 1 ||
+        !tensor_check(PyTuple_GET_ITEM(args, 0)))
+        return PyErr_Format(hooks.ArgumentTypeError,
+                            "a Tensor is not built directly. Use dl.asarray(), dl.from_dlpack() or "
+                            "dl.from_pointer().");
+    return tensor_new_of_type(type, tensor_view(PyTuple_GET_ITEM(args, 0), names.inspect));
+}
+
+static int traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(((Tensor *)self)->guard);
+    return MANAGER(self) ? manager_traverse(MANAGER(self), visit, arg) : 0;
+}
+
+/* The manager stays to the end: a cycle through its owner is broken at the owner. */
+static int clear(PyObject *self) {
+    Py_CLEAR(((Tensor *)self)->guard);
+    return 0;
+}
+
+static void dealloc(PyObject *self) {
+    PyObject_GC_UnTrack(self);
+    if (((Tensor *)self)->weak_references)
+        PyObject_ClearWeakRefs(self);
+    clear(self);
+    manager_release(MANAGER(self));
+    manager_release(((Tensor *)self)->former);
+    statistic_add(&statistics.tensors, -1);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject TensorType = {
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlbridge.Tensor",
+    .tp_doc =
+        "An array in memory that dlbridge owns or borrows, of any DLPack dtype and device.\n\n"
+        ">>> t = dl.from_dlpack(np.zeros((2, 3), np.float32).T)\n"
+        ">>> t.shape, t.strides, str(t.dtype), str(t.device)\n"
+        "((3, 2), (1, 3), 'float32', 'cpu')",
+    .tp_basicsize = sizeof(Tensor),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
+    .tp_weaklistoffset = offsetof(Tensor, weak_references),
+    .tp_new = construct,
+    .tp_dealloc = dealloc,
+    .tp_traverse = traverse,
+    .tp_clear = clear,
+    .tp_repr = repr,
+    .tp_getset = attributes,
+    .tp_methods = methods,
+};
+
+int tensor_init(PyObject *module) {
+    if (cache_init(&dtypes) < 0 || cache_init(&devices) < 0)
+        return -1;
+    operators_fill_slots(&TensorType);
+    if (PyModule_AddType(module, &TensorType) < 0)
+        return -1;
+    return operators_init(module, &TensorType);
+}

@@ -1,0 +1,180 @@
+#include "crossing/rules.h"
+
+#include "core/storage.h"
+
+static bool contains(const KeySet *set, uint32_t key) {
+    for (int i = 0; i < set->count; i++)
+        if (set->keys[i] == key)
+            return true;
+    return set->count < 0;
+}
+
+static bool reaches(const Constraints *target, int32_t device_type) {
+    return contains(&target->devices, (uint32_t)device_type);
+}
+
+/* Whether memory on `from` is also memory on `to`, under another name. */
+static bool same_memory(DLDevice from, DLDevice to) {
+    if (to.device_type == kDLCPU)
+        return device_is_host(from) || from.device_type == kDLCUDAManaged;
+    return from.device_id == to.device_id &&
+           (from.device_type == to.device_type ||
+            (from.device_type == kDLCUDAManaged && to.device_type == kDLCUDA));
+}
+
+static DLDevice choose_device(DLDevice from, const Constraints *target) {
+    if (reaches(target, from.device_type))
+        return from;
+    if (from.device_type == kDLCUDAManaged && reaches(target, kDLCUDA))
+        return (DLDevice){kDLCUDA, from.device_id};
+    if (same_memory(from, (DLDevice){kDLCPU, 0}) && reaches(target, kDLCPU))
+        return (DLDevice){kDLCPU, 0};
+    return (DLDevice){(int32_t)target->devices.keys[0], 0};
+}
+
+bool rules_keep_device(const Constraints *target, DLDevice device) {
+    DLDevice chosen = choose_device(device, target);
+    return chosen.device_type != kDLCPU && same_memory(device, chosen);
+}
+
+static void check_device(DLDevice from, const Constraints *target, const Request *request,
+                         Verdict *verdict) {
+    verdict->device = from;
+    if (!request->has_device && reaches(target, from.device_type))
+        return;
+    verdict->device = request->has_device ? request->device : choose_device(from, target);
+    if (!same_memory(from, verdict->device)) {
+        verdict->reasons |= REASON_DEVICE;
+        verdict->asked |= request->has_device ? REASON_DEVICE : 0;
+    }
+    verdict->holds &= same_memory(verdict->device, choose_device(verdict->device, target));
+}
+
+static int check_dtype(DLDataType from, const Constraints *target, const Request *request,
+                       Verdict *verdict) {
+    DLDataType dtype = request->has_dtype ? request->dtype : from;
+    if (target->allows_64_bits != Py_None && dtype.bits == (dtype_is_complex(dtype) ? 128 : 64)) {
+        PyObject *allowed = PyObject_CallNoArgs(target->allows_64_bits);
+        if (!allowed)
+            return -1;
+        if (allowed == Py_False && request->has_dtype)
+            verdict->holds = false;
+        else if (allowed == Py_False)
+            dtype.bits /= 2;
+        Py_DECREF(allowed);
+    }
+    if (!dtype_equal(dtype, from)) {
+        verdict->reasons |= REASON_DTYPE;
+        verdict->asked |= request->has_dtype ? REASON_DTYPE : 0;
+    }
+    verdict->holds &= contains(&target->dtypes, dtype_key(dtype));
+    verdict->dtype = dtype;
+    return 0;
+}
+
+static bool is_aligned(const DLTensor *tensor, const Constraints *target) {
+    int64_t item = dtype_itemsize(tensor->dtype);
+    uintptr_t alignment = (uintptr_t)(target->alignment ? target->alignment : item & -item);
+    return !device_has_addresses(tensor->device) || !((uintptr_t)tensor->data & (alignment - 1));
+}
+
+static void check_layout(const Manager *manager, const Constraints *target, const Request *request,
+                         Verdict *verdict) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    bool ragged = manager->traits & TRAIT_BYTE_STRIDES;
+    bool negative = (target->layout >= LAYOUT_NON_NEGATIVE || request->contiguous) &&
+                    layout_has_negative_stride(tensor);
+    if (negative && target->layout >= LAYOUT_NON_NEGATIVE)
+        verdict->reasons |= REASON_NEGATIVE_STRIDE;
+    if ((ragged && target->layout != LAYOUT_BYTE_STRIDES) ||
+        (target->layout == LAYOUT_DENSE && !layout_is_dense(tensor)) ||
+        (target->layout == LAYOUT_ROW_MAJOR && !layout_is_row_major(tensor)))
+        verdict->reasons |= REASON_LAYOUT;
+    if (!is_aligned(tensor, target))
+        verdict->reasons |= REASON_ALIGNMENT;
+
+    if (request->contiguous && (ragged || negative || !layout_is_row_major(tensor)))
+        verdict->asked |= REASON_LAYOUT;
+    /* A write to one element of a broadcast view would change others. */
+    if (request->writable == 1 &&
+        layout_may_overlap(tensor, ragged ? dtype_itemsize(tensor->dtype) : 1))
+        verdict->asked |= REASON_LAYOUT;
+}
+
+static void check_traits(const Manager *manager, const Constraints *target, const Request *request,
+                         Verdict *verdict) {
+    uint32_t traits = manager->traits;
+    if (request->writable == 1 && traits & TRAITS_READ_ONLY)
+        verdict->asked |= REASON_READ_ONLY;
+    if (request->writable != 0 && traits & TRAIT_PROTECTED &&
+        target->read_only == READ_ONLY_IGNORED)
+        verdict->reasons |= REASON_READ_ONLY;
+    if (traits & TRAIT_SWAPPED)
+        verdict->reasons |= REASON_BYTE_ORDER;
+    if (traits & (TRAIT_CONJUGATED | TRAIT_NEGATED))
+        verdict->reasons |= REASON_LAZY_VIEW;
+
+    /* DLPack has packed sub-byte numbers, from the start of a byte, but no packed booleans. */
+    bool packed = traits & TRAIT_PACKED;
+    if (dtype_is_bool(verdict->dtype))
+        verdict->packed = target->packing == PACKING_BOOLS;
+    else
+        verdict->packed =
+            packed && target->packing == PACKING_EITHER && !(verdict->reasons & REASON_DTYPE);
+    if (packed != verdict->packed || manager->first_bit)
+        verdict->reasons |= REASON_BIT_PACKED;
+}
+
+int rules_check(const Manager *manager, const Constraints *target, const Request *request,
+                Verdict *verdict) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    *verdict = (Verdict){.holds = true, .asked = request->copy == 1 ? REASON_REQUESTED : 0};
+    if (check_dtype(tensor->dtype, target, request, verdict) < 0)
+        return -1;
+    check_device(tensor->device, target, request, verdict);
+    check_traits(manager, target, request, verdict);
+    if (request->chunked)
+        verdict->reasons |= REASON_CHUNKED;
+    else if (manager->size > 0)
+        check_layout(manager, target, request, verdict);
+    if (manager->traits & TRAIT_PRODUCER_COPIED ||
+        contains(&target->copied_dtypes, dtype_key(verdict->dtype)) ||
+        (target->copies_scalars && tensor->ndim == 0))
+        verdict->reasons |= REASON_TARGET_COPIES;
+    verdict->reasons |= verdict->asked;
+    return 0;
+}
+
+void rules_conform(Manager *manager, const Constraints *target, DLDevice device, int writable) {
+    DLTensor *tensor = DESCRIPTION(manager);
+    tensor->device = choose_device(device, target); /* pinned memory is also the CPU's */
+    if (writable == 0 && !(manager->traits & TRAIT_PROTECTED))
+        manager->traits |= TRAIT_IMMUTABLE;
+    /* It will not write, and so may have a legacy capsule, which has no flag. */
+    if (manager->traits & TRAIT_PROTECTED &&
+        (target->read_only == READ_ONLY_ALWAYS ||
+         (target->read_only == READ_ONLY_IGNORED && writable == 0)))
+        manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_IMMUTABLE;
+    if (manager->size == 0)
+        manager->traits &= ~(uint32_t)TRAIT_BYTE_STRIDES;
+    if (target->layout <= LAYOUT_ANY)
+        return;
+
+    /* Some consumers judge the strides that address nothing, too. */
+    if (manager->size == 0 || (target->layout >= LAYOUT_DENSE && layout_is_row_major(tensor)))
+        layout_make_row_major(tensor);
+    for (int axis = 0; axis < tensor->ndim; axis++)
+        tensor->strides[axis] = magnitude(tensor->strides[axis]);
+    if (manager->size == 0 && device_is_host(device) &&
+        (!tensor->data || !is_aligned(tensor, target)))
+        tensor->data = storage_nothing;
+}
+
+int rules_init(PyObject *module) {
+    PyObject *reasons = Py_BuildValue("(ssssssssssss)", "requested", "negative_stride", "layout",
+                                      "alignment", "read_only", "byte_order", "lazy_view", "dtype",
+                                      "device", "chunked", "bit_packed", "target_copies");
+    int status = PyModule_AddObjectRef(module, "REASONS", reasons);
+    Py_XDECREF(reasons);
+    return status;
+}

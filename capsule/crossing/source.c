@@ -1,0 +1,209 @@
+#include "crossing/source.h"
+
+#include "protocols/buffer.h"
+#include "core/cache.h"
+#include "protocols/capsules.h"
+#include "protocols/exchange.h"
+#include "protocols/ndarray.h"
+#include "protocols/pytorch.h"
+#include "core/tensor.h"
+
+static PyTypeObject SourceType;
+static Cache sources; /* type -> Source */
+
+Source *source_for(PyObject *object) {
+    PyObject *source = cache_get(&sources, (PyObject *)Py_TYPE(object), hooks.source);
+    if (source && !Py_IS_TYPE(source, &SourceType))
+        Py_SETREF(source, PyErr_Format(PyExc_TypeError, "expected a Source"));
+    return (Source *)source;
+}
+
+void source_forget(void) {
+    cache_clear(&sources);
+}
+
+/* A producer with no `__dlpack_device__` is taken to be on the CPU until its capsule says more. */
+static int ask_device(PyObject *object, DLDevice *device) {
+    *device = (DLDevice){kDLCPU, 0};
+    if (!PyObject_HasAttr(object, names.__dlpack_device__))
+        return 0;
+    PyObject *pair = PyObject_CallMethodNoArgs(object, names.__dlpack_device__);
+    int converted = pair && convert_device(pair, device);
+    Py_XDECREF(pair);
+    if (!converted)
+        blame_producer(object);
+    return converted ? 0 : -1;
+}
+
+static Manager *unless_failed(int status, Manager *manager) {
+    if (status == 0)
+        return manager;
+    manager_release(manager);
+    return NULL;
+}
+
+static bool is_on_host(const Manager *manager) {
+    return device_is_host(DESCRIPTION(manager)->device);
+}
+
+/* A caller's stream may be meant for a device that host memory is about to be copied to, so it is
+ * looked at only for device memory. */
+Manager *source_read_protocol(PyObject *object, const Consumer *consumer) {
+    DLDevice device;
+    Stream stream;
+    if (ask_device(object, &device) < 0 ||
+        stream_resolve(device_is_host(device) ? &(Consumer){Py_None, NULL} : consumer, device,
+                       &stream) < 0)
+        return NULL;
+    Manager *manager = import_protocol(object, stream.argument, Py_None);
+    if (manager && !is_on_host(manager)) {
+        if (device_is_host(device)) /* it did not say where it is */
+            stream.lane.device = DESCRIPTION(manager)->device.device_id;
+        manager = unless_failed(stream_note_export(manager, object, &stream), manager);
+    }
+    stream_clear(&stream);
+    return manager;
+}
+
+/* A table orders no streams. We can do that on CUDA; elsewhere it takes `__dlpack__`. */
+static Manager *after_table(Manager *manager, const DLPackExchangeAPI *table, PyObject *object,
+                            const Consumer *consumer) {
+    if (!manager || is_on_host(manager))
+        return manager;
+    if (device_is_cuda(DESCRIPTION(manager)->device) && cuda_is_present())
+        return unless_failed(stream_order_after_table(manager, table, consumer), manager);
+    uint32_t signs = manager->traits & (TRAIT_CONJUGATED | TRAIT_NEGATED);
+    manager_release(manager);
+    if ((manager = source_read_protocol(object, consumer)))
+        manager->traits |= signs;
+    return manager;
+}
+
+static Manager *read_table(const DLPackExchangeAPI *table, PyObject *object) {
+    DLManagedTensorVersioned *managed = NULL;
+    if (table->managed_tensor_from_py_object_no_sync(object, &managed) == 0 && managed)
+        return import_versioned(managed);
+    blame_producer(object);
+    return NULL;
+}
+
+static Manager *handed_over(Manager *manager, const Consumer *consumer) {
+    if (!manager || is_on_host(manager))
+        return manager;
+    return unless_failed(stream_hand_over(manager, consumer), manager);
+}
+
+static Manager *follow_route(const Source *source, PyObject *object, const Consumer *consumer) {
+    switch (source->route) {
+    case ROUTE_TENSOR:
+        return tensor_check(object) ? handed_over(tensor_view(object, names.export), consumer)
+                                    : NULL;
+    case ROUTE_NDARRAY:
+        return is_ndarray(object) ? import_ndarray(object) : NULL;
+    case ROUTE_PYTORCH:
+        return after_table(import_pytorch(object, source->table, source->helper), source->table,
+                           object, consumer);
+    case ROUTE_TABLE:
+        return after_table(read_table(source->table, object), source->table, object, consumer);
+    case ROUTE_BUFFER:
+        return import_buffer(object);
+    case ROUTE_CALL:
+        return handed_over(import_result(object, PyObject_CallOneArg(source->helper, object)),
+                           consumer);
+    case ROUTE_PROTOCOL:
+        return source_read_protocol(object, consumer);
+    default:
+        return NULL;
+    }
+}
+
+/* False also on an exception. */
+static bool route_applies(const Source *source, PyObject *object) {
+    PyObject *answer = NULL;
+    bool applies = true;
+    if (source->when != Py_None)
+        applies = (answer = PyObject_CallNoArgs(source->when)) == Py_True;
+    if (applies && source->kind_of != Py_None) {
+        Py_XSETREF(answer, PyObject_CallOneArg(source->kind_of, object));
+        applies = answer && PySequence_Contains(source->kinds, answer) == 1;
+    }
+    Py_XDECREF(answer);
+    return applies;
+}
+
+Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer) {
+    Manager *manager =
+        route_applies(source, object) ? follow_route(source, object, consumer) : NULL;
+    if (manager && source->immutable)
+        manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_IMMUTABLE;
+    if (!manager && source->declines && PyErr_ExceptionMatches(PyExc_Exception) &&
+        !PyErr_ExceptionMatches(PyExc_MemoryError))
+        PyErr_Clear();
+    return manager;
+}
+
+static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"route", "table", "helper",    "when",     "kind_of",
+                               "kinds", "home",  "immutable", "declines", NULL};
+    int route, immutable = 0, declines = 0;
+    PyObject *capsule = Py_None, *helper = Py_None, *when = Py_None, *home = Py_None;
+    PyObject *kind_of = Py_None, *kinds = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "i|$OOOOOOpp", keywords, &route, &capsule,
+                                     &helper, &when, &kind_of, &kinds, &home, &immutable,
+                                     &declines))
+        return NULL;
+    const DLPackExchangeAPI *table = exchange_table_of(capsule);
+    if ((route == ROUTE_TABLE && !table) ||
+        (route == ROUTE_PYTORCH &&
+         !(table && table->dltensor_from_py_object_no_sync && pytorch_calls_are_valid(helper))))
+        return PyErr_Format(hooks.ArgumentError, "this route needs a DLPack 1.x exchange table.");
+    Source *self = (Source *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    self->route = (Route)route;
+    self->table = table;
+    self->helper = Py_NewRef(helper);
+    self->when = Py_NewRef(when);
+    self->kind_of = Py_NewRef(kind_of);
+    self->kinds = Py_NewRef(kinds);
+    self->home = Py_NewRef(home);
+    self->immutable = immutable;
+    self->declines = declines;
+    return (PyObject *)self;
+}
+
+static void source_dealloc(PyObject *object) {
+    Source *self = (Source *)object;
+    Py_DECREF(self->helper);
+    Py_DECREF(self->when);
+    Py_DECREF(self->kind_of);
+    Py_DECREF(self->kinds);
+    Py_DECREF(self->home);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyTypeObject SourceType = {
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlbridge._capsule.Source",
+    .tp_basicsize = sizeof(Source),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = source_new,
+    .tp_dealloc = source_dealloc,
+};
+
+static PyObject *home_of(PyObject *Py_UNUSED(module), PyObject *object) {
+    Source *source = source_for(object);
+    PyObject *home = source ? Py_NewRef(source->home) : NULL;
+    Py_XDECREF(source);
+    return home;
+}
+
+static PyMethodDef functions[] = {
+    {"home_of", home_of, METH_O, NULL},
+    {0},
+};
+
+int source_init(PyObject *module) {
+    if (cache_init(&sources) < 0 || PyModule_AddFunctions(module, functions) < 0)
+        return -1;
+    return PyModule_AddType(module, &SourceType);
+}

@@ -1,0 +1,44 @@
+/* A source: how the objects of one type are read. Python decides, once for each type. */
+#ifndef DLBRIDGE_SOURCE_H
+#define DLBRIDGE_SOURCE_H
+
+#include "cuda/streams.h"
+
+typedef enum {
+    ROUTE_PYTHON,   /* none in C: containers, Arrow data, array interfaces, and the rest */
+    ROUTE_TENSOR,   /* our own */
+    ROUTE_NDARRAY,  /* NumPy's C API */
+    ROUTE_PYTORCH,  /* the table and `helper`; see pytorch.h */
+    ROUTE_TABLE,    /* the C exchange table */
+    ROUTE_BUFFER,   /* the buffer protocol */
+    ROUTE_CALL,     /* `helper(object)` gives a capsule */
+    ROUTE_PROTOCOL, /* `__dlpack__` */
+} Route;
+
+typedef struct {
+    PyObject_HEAD
+    Route route;
+    const DLPackExchangeAPI *table;
+    PyObject *helper;
+    PyObject *when;            /* the route applies only while `when()` is True; or None */
+    PyObject *kind_of, *kinds; /* and only if `kind_of(object) in kinds`; or None */
+    PyObject *home;            /* the Target that these objects belong to, or None */
+    bool immutable;            /* by convention, whatever the export says */
+    bool declines;             /* where the route fails, Python knows another or a better message */
+} Source;
+
+Source *source_for(PyObject *object);
+
+/* Has Python decide again, for every type. */
+void source_forget(void);
+
+/* Reads an object, in order on the consumer's stream. Null with no exception leaves it to Python.
+ */
+Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer);
+
+/* Reads an object through `__dlpack__`, in order on the consumer's stream. */
+Manager *source_read_protocol(PyObject *object, const Consumer *consumer);
+
+int source_init(PyObject *module);
+
+#endif

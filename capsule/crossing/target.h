@@ -1,0 +1,34 @@
+/* A target: a framework's constraints, and its quickest way in. */
+#ifndef DLBRIDGE_TARGET_H
+#define DLBRIDGE_TARGET_H
+
+#include "crossing/rules.h"
+
+typedef enum {
+    WAY_CALL,    /* `receive(tensor)` */
+    WAY_TENSOR,  /* a Tensor is the result */
+    WAY_NDARRAY, /* NumPy's C API */
+    WAY_TABLE,   /* the framework's C exchange table */
+    WAY_CAPSULE, /* `shortcut[0](legacy_capsule, *shortcut[1:])` on its first type of device */
+} Way;
+
+typedef struct {
+    PyObject_HEAD
+    Constraints constraints;
+    Way way;
+    const DLPackExchangeAPI *table;
+    PyObject *shortcut;
+    PyObject *receive;
+    PyObject *current_stream; /* `(device_type, device_id) -> stream`, or None */
+    atomic_bool has_started_cuda;
+} Target;
+
+extern PyTypeObject TargetType;
+
+/* The target's array on `device`, for a tensor that the rules allow it to share. Steals the
+ * manager, also on failure. */
+PyObject *target_deliver(const Target *target, Manager *stolen, DLDevice device, int writable);
+
+int target_init(PyObject *module);
+
+#endif

@@ -1,0 +1,9 @@
+/* CUDA for the Python floors: allocation, transfers, streams and events. */
+#ifndef DLBRIDGE_CUDA_CALLS_H
+#define DLBRIDGE_CUDA_CALLS_H
+
+#include "core/interpreter.h"
+
+int cuda_calls_init(PyObject *module);
+
+#endif

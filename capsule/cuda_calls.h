@@ -1,9 +1,0 @@
-/* CUDA for the Python floors: allocation, transfers, streams and events. */
-#ifndef DLBRIDGE_CUDA_CALLS_H
-#define DLBRIDGE_CUDA_CALLS_H
-
-#include "interpreter.h"
-
-int cuda_calls_init(PyObject *module);
-
-#endif

@@ -1,0 +1,14 @@
+/* Tensor's operators. Each one calls the entry of its name in a table that the eager core fills,
+ * through `set_operators`, when `hooks.operators` is first called. */
+#ifndef DLBRIDGE_OPERATORS_H
+#define DLBRIDGE_OPERATORS_H
+
+#include "core/interpreter.h"
+
+/* Before the type is made ready. */
+void operators_fill_slots(PyTypeObject *type);
+
+/* After: adds the methods and properties that go through the table. */
+int operators_init(PyObject *module, PyTypeObject *type);
+
+#endif

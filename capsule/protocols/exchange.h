@@ -1,0 +1,14 @@
+/* The C exchange table: ours, and finding another library's. */
+#ifndef DLBRIDGE_EXCHANGE_H
+#define DLBRIDGE_EXCHANGE_H
+
+#include "core/manager.h"
+
+/* The 1.x table in a `__dlpack_c_exchange_api__` capsule, which lives as long as the process. Null,
+ * with no exception, for any other object. */
+const DLPackExchangeAPI *exchange_table_of(PyObject *capsule);
+
+/* Puts our table on the Tensor type. */
+int exchange_init(PyObject *module);
+
+#endif

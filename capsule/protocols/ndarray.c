@@ -1,0 +1,152 @@
+#include "protocols/ndarray.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include "core/storage.h"
+
+#define BASE_NAME "dlbridge.memory"
+
+/* Set on the results of np.broadcast_arrays, which NumPy itself exports as read-only. */
+#define NPY_ARRAY_WARN_ON_WRITE (1u << 31)
+
+/* Filled by Python at import, because ml_dtypes gets its type numbers at run time. */
+static struct {
+    PyArray_Descr *descr;
+    int type_number;
+    DLDataType dtype;
+} dtypes[64];
+static size_t dtype_count;
+
+static PyObject *add_numpy_dtype(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyArray_Descr *descr;
+    DLDataType dtype;
+    if (!PyArg_ParseTuple(args, "O!O&", &PyArrayDescr_Type, &descr, convert_dtype, &dtype))
+        return NULL;
+    if (dtype_count == COUNT(dtypes))
+        return PyErr_Format(PyExc_OverflowError, "the table of NumPy dtypes is full");
+    dtypes[dtype_count].descr = (PyArray_Descr *)Py_NewRef(descr);
+    dtypes[dtype_count].type_number = descr->type_num;
+    dtypes[dtype_count++].dtype = dtype;
+    Py_RETURN_NONE;
+}
+
+bool is_ndarray(PyObject *object) {
+    return PyArray_Check(object);
+}
+
+bool is_numpy_dtype(PyObject *object) {
+    return PyArray_DescrCheck(object);
+}
+
+Manager *manager_from_byte_strides(DLTensor *description, uint32_t traits) {
+    int64_t item = dtype_itemsize(description->dtype);
+    int shift = 0; /* every item size of NumPy's and of the buffer protocol's is a power of two */
+    while (INT64_C(1) << shift < item)
+        shift++;
+    for (int axis = 0; axis < description->ndim; axis++)
+        if (description->strides[axis] & (item - 1) && description->shape[axis] > 1)
+            return manager_new(description, traits | TRAIT_BYTE_STRIDES);
+    for (int axis = 0; axis < description->ndim; axis++)
+        description->strides[axis] =
+            Py_ARITHMETIC_RIGHT_SHIFT(int64_t, description->strides[axis], shift);
+    return manager_new(description, traits);
+}
+
+static void destroy_base(PyObject *capsule) {
+    DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, BASE_NAME);
+    managed->deleter(managed);
+}
+
+/* The manager (borrowed) that keeps this array's memory alive, if the array came from us. */
+static Manager *manager_under(PyObject *array) {
+    while (PyArray_Check(array)) {
+        if (PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA))
+            return NULL;
+        if (!(array = PyArray_BASE((PyArrayObject *)array)))
+            return NULL;
+    }
+    if (!PyCapsule_CheckExact(array) || PyCapsule_GetDestructor(array) != destroy_base)
+        return NULL;
+    return manager_behind_versioned(PyCapsule_GetPointer(array, BASE_NAME));
+}
+
+Manager *import_ndarray(PyObject *object) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    size_t known = 0;
+    while (known < dtype_count && dtypes[known].type_number != PyArray_TYPE(array))
+        known++;
+    if (known == dtype_count)
+        return NULL;
+
+    int64_t shape[MAX_DIMS], strides[MAX_DIMS];
+    DLTensor description = {PyArray_DATA(array),
+                            {kDLCPU, 0},
+                            PyArray_NDIM(array),
+                            dtypes[known].dtype,
+                            shape,
+                            strides,
+                            0};
+    for (int axis = 0; axis < description.ndim; axis++) {
+        shape[axis] = PyArray_DIM(array, axis);
+        strides[axis] = PyArray_STRIDE(array, axis);
+    }
+    uint32_t traits = 0;
+    if (!PyArray_ISWRITEABLE(array) || (unsigned)PyArray_FLAGS(array) & NPY_ARRAY_WARN_ON_WRITE)
+        traits |= TRAIT_PROTECTED;
+    if (PyArray_ISBYTESWAPPED(array) && PyArray_ITEMSIZE(array) > 1)
+        traits |= TRAIT_SWAPPED;
+
+    Manager *manager = manager_from_byte_strides(&description, traits);
+    if (!manager)
+        return NULL;
+    Manager *ours = manager_under(object);
+    if (ours)
+        manager_share_root(manager, ours);
+    else
+        manager_own_object(manager, object);
+    return manager;
+}
+
+static PyObject *new_array(const Manager *manager) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    size_t known = 0;
+    while (known < dtype_count && !dtype_equal(dtypes[known].dtype, tensor->dtype))
+        known++;
+    if (known == dtype_count || !device_is_host(tensor->device) ||
+        manager->traits & (TRAIT_PACKED | TRAIT_ABSENT | (TRAITS_RAW & ~TRAIT_BYTE_STRIDES)))
+        return PyErr_Format(hooks.ExchangeError, "NumPy cannot view this tensor as it is. Use "
+                                                 "dl.to(x, 'numpy'), which says why.");
+
+    npy_intp shape[MAX_DIMS], strides[MAX_DIMS];
+    int64_t unit = manager->traits & TRAIT_BYTE_STRIDES ? 1 : dtype_itemsize(tensor->dtype);
+    for (int axis = 0; axis < tensor->ndim; axis++) {
+        shape[axis] = (npy_intp)tensor->shape[axis];
+        strides[axis] = (npy_intp)(tensor->strides[axis] * unit);
+    }
+    void *data = tensor->data ? tensor->data : storage_nothing; /* or NumPy would allocate */
+    return PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtypes[known].descr),
+                                tensor->ndim, shape, strides, data,
+                                manager->traits & TRAITS_READ_ONLY ? 0 : NPY_ARRAY_WRITEABLE, NULL);
+}
+
+PyObject *export_ndarray(Manager *stolen) {
+    DLManagedTensorVersioned *managed = manager_as_versioned(stolen, 0);
+    PyObject *array = new_array(stolen);
+    PyObject *base = array ? PyCapsule_New(managed, BASE_NAME, destroy_base) : NULL;
+    if (!base)
+        managed->deleter(managed);
+    if (!base || PyArray_SetBaseObject((PyArrayObject *)array, base) < 0)
+        Py_CLEAR(array);
+    return array;
+}
+
+static PyMethodDef functions[] = {
+    {"add_numpy_dtype", add_numpy_dtype, METH_VARARGS, NULL},
+    {0},
+};
+
+int ndarray_init(PyObject *module) {
+    return PyArray_ImportNumPyAPI() < 0 ? -1 : PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,121 @@
+#include "protocols/pytorch.h"
+
+enum {
+    REQUIRES_GRAD,
+    DTYPE,
+    IS_NEG,
+    IS_CONJ,
+    STORAGE,
+    RESIZABLE,
+    START,
+    NBYTES,
+    NUMPY,
+    INT8,
+    UINT8,
+    CALL_COUNT
+};
+
+#define CALL(which) PyTuple_GET_ITEM(calls, which)
+
+bool pytorch_calls_are_valid(PyObject *calls) {
+    return PyTuple_Check(calls) && PyTuple_GET_SIZE(calls) == CALL_COUNT &&
+           Py_TYPE(CALL(REQUIRES_GRAD))->tp_descr_get && Py_TYPE(CALL(DTYPE))->tp_descr_get;
+}
+
+static PyObject *get(PyObject *property, PyObject *tensor) {
+    return Py_TYPE(property)->tp_descr_get(property, tensor, (PyObject *)Py_TYPE(tensor));
+}
+
+/* `method(object)`. Most of these are C functions with no arguments, and so short that the generic
+ * call would cost as much again. */
+static PyObject *call(PyObject *method, PyObject *object) {
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {
+        PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
+        if (definition->ml_flags == METH_NOARGS && PyObject_TypeCheck(object, PyDescr_TYPE(method)))
+            return definition->ml_meth(object, NULL);
+    }
+    return PyObject_CallOneArg(method, object);
+}
+
+/* 1 or 0 for whether `stolen` is `expected`, and -1 if it is null. */
+static int is(PyObject *stolen, PyObject *expected) {
+    int answer = stolen ? stolen == expected : -1;
+    Py_XDECREF(stolen);
+    return answer;
+}
+
+static int ask(PyObject *method, PyObject *object) {
+    return is(call(method, object), Py_True);
+}
+
+/* The tensor's traits, or -1 if it is not for this route. */
+static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
+    if (dtype.code == kDLInt || dtype.code == kDLUInt) {
+        /* torch.int4 and its kin are exported as if they had eight bits. */
+        if (dtype.bits == 8 &&
+            is(get(CALL(DTYPE), tensor), CALL(dtype.code == kDLInt ? INT8 : UINT8)) != 1)
+            return -1;
+    } else if (is(get(CALL(REQUIRES_GRAD), tensor), Py_False) != 1) {
+        return -1;
+    }
+    int negated = ask(CALL(IS_NEG), tensor);
+    int conjugated = negated >= 0 && dtype_is_complex(dtype) ? ask(CALL(IS_CONJ), tensor) : 0;
+    if (negated < 0 || conjugated < 0)
+        return -1;
+    return (negated ? TRAIT_NEGATED : 0) | (conjugated ? TRAIT_CONJUGATED : 0);
+}
+
+static uint64_t ask_number(PyObject *method, PyObject *object) {
+    PyObject *number = PyErr_Occurred() ? NULL : call(method, object);
+    uint64_t value = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(number);
+    return value;
+}
+
+/* Shrinking a storage, as sharded training does, leaves its tensors' shapes as they were. */
+static bool lies_within(const Manager *manager, PyObject *storage, PyObject *calls) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    int64_t reach = 1;
+    for (int axis = 0; axis < tensor->ndim; axis++)
+        reach += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    uint64_t end = ask_number(CALL(START), storage);
+    end += ask_number(CALL(NBYTES), storage);
+    return !PyErr_Occurred() &&
+           (uintptr_t)tensor->data + (uint64_t)(reach * dtype_itemsize(tensor->dtype)) <= end;
+}
+
+/* `resize_` would free the memory under us. PyTorch's one way to forbid it is `Tensor.numpy()`,
+ * which marks the storage for good, so only a storage's first crossing pays for the call. */
+static int forbid_resizing(const Manager *manager, PyObject *tensor, PyObject *storage,
+                           PyObject *calls) {
+    int resizable = manager->size > 0 ? ask(CALL(RESIZABLE), storage) : 0;
+    if (resizable <= 0)
+        return resizable;
+    if (!lies_within(manager, storage, calls))
+        return -1;
+    return is(call(CALL(NUMPY), tensor), NULL);
+}
+
+Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
+    DLTensor description;
+    if (table->dltensor_from_py_object_no_sync(tensor, &description) != 0)
+        return NULL;
+    bool on_cpu = description.device.device_type == kDLCPU;
+    if (!on_cpu && description.device.device_type != kDLCUDA)
+        return NULL;
+    /* First, since the description points into the tensor, and the calls below drop the GIL. */
+    Manager *manager = manager_new(&description, 0);
+    int traits = manager ? read_traits(tensor, description.dtype, calls) : -1;
+    /* The storage, unlike the tensor, keeps the memory through `set_` and `tensor.data = ...`. */
+    PyObject *storage = traits >= 0 ? call(CALL(STORAGE), tensor) : NULL;
+    if (storage && (on_cpu ? forbid_resizing(manager, tensor, storage, calls) == 0
+                           : manager->size == 0 || lies_within(manager, storage, calls))) {
+        manager->traits = (uint32_t)traits;
+        manager_own_object(manager, storage);
+    } else {
+        manager_release(manager);
+        manager = NULL;
+    }
+    Py_XDECREF(storage);
+    return manager;
+}

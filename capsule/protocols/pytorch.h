@@ -1,0 +1,14 @@
+/* PyTorch as a source. Its exchange table alone is not safe: it drops the conjugate and negative
+ * bits, exports tensors that require grad, and holds the tensor, whose memory can be swapped. */
+#ifndef DLBRIDGE_PYTORCH_H
+#define DLBRIDGE_PYTORCH_H
+
+#include "core/manager.h"
+
+/* `calls` is the `_Calls` tuple of dlbridge/frameworks/torch.py. Null with no exception leaves the
+ * tensor to that file, which can say what is wrong with it. */
+Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls);
+
+bool pytorch_calls_are_valid(PyObject *calls);
+
+#endif
