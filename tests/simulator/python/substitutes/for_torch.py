@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from substitutes import host
+from . import host
 
 _WITHOUT_KERNELS = {
     *("empty", "empty_strided", "_efficientzerotensor", "resize_", "set_", "is_set_to"),
