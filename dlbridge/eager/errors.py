@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from dlbridge._capsule import Tensor
 from dlbridge.errors import BridgeError
 from dlbridge.tensors import summary
@@ -36,6 +38,7 @@ class TraceError(BridgeError, TypeError, RuntimeError):
 
 
 _KINDS = (
+    np.linalg.LinAlgError,
     IndexError,
     OverflowError,
     FloatingPointError,

@@ -1,4 +1,4 @@
-"""The array API standard's main namespace, on Tensors.
+"""The array API standard on Tensors, with its `linalg` and `fft` extensions.
 
 >>> import dlbridge.ops as xp
 >>> xp.sum(xp.reshape(xp.arange(6), (2, 3)) * np.array([1, 0, 1]), axis=1)
@@ -8,7 +8,8 @@ Tensor([2, 8], dtype=int64)
 from math import e, inf, nan, pi
 
 from dlbridge.dtypes import BY_NAME as _DTYPES
-from dlbridge.ops import _operators, _types
+from dlbridge.ops import _operators, _types, fft, linalg
+from dlbridge.ops import special as special
 from dlbridge.ops._creation import (
     arange,
     asarray,
@@ -223,6 +224,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "finfo",
     "flip",
     "float16",
@@ -251,6 +253,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "log",
     "log1p",

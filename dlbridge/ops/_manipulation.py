@@ -14,9 +14,9 @@ from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.eager.dispatch import CheckedOp, Op, as_tensor, move
 from dlbridge.eager.scope import VirtualDevice
-from dlbridge.eager.specs import Extent, alias
+from dlbridge.eager.specs import Extent, Spec, alias
 from dlbridge.ops import _rules
-from dlbridge.ops._derivatives import CONSTANT, Joint, Linear, Separate
+from dlbridge.ops._derivatives import CONSTANT, Joint, Linear, Separate, zeros
 from dlbridge.ops._rules import axes_of, axis_of, refusal
 
 Axes = int | tuple[int, ...]
@@ -280,6 +280,15 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
     if not tensors:
         raise refusal("concat", (), "it needs at least one array")
     return _concat(*tensors, axis=axis_of(tensors[0], axis or 0, "concat"))
+
+
+def resized(x: Tensor, axis: int, extent: int) -> Tensor:
+    """`x` cut off at `extent` along an axis, or padded to it with zeros."""
+    axis %= x.ndim
+    if extent <= x.shape[axis]:
+        return x if extent == x.shape[axis] else x[(slice(None),) * axis + (slice(extent),)]
+    shape = (*x.shape[:axis], extent - x.shape[axis], *x.shape[axis + 1 :])
+    return _concat(x, zeros(Spec(shape, x.dtype, x.device)), axis=axis)
 
 
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:

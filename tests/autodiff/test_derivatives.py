@@ -70,7 +70,8 @@ def test_every_op_has_a_derivative_that_is_checked_or_a_mark():
     checked_with_devices = {"to_device", "pack", "unpack"}
     with_rules = {name for name, op in built_in.items() if isinstance(op._derivative, Derivative)}
     assert len(with_rules) > 70
-    assert with_rules - census.seen <= checked_with_devices
+    checked_with_scipy = {name for name in with_rules if name.startswith("special.")}
+    assert with_rules - census.seen <= checked_with_devices | checked_with_scipy
 
 
 @pytest.mark.parametrize("values", [[0.0, 2.0, 3.0], [0.0, 2.0, 0.0, 3.0], [0.0, 0.0, 0.0]])

@@ -196,6 +196,100 @@ CASES = [
     ),
 ]
 
+
+def linalg(name, shapes, call, kinds="fc"):
+    return case(f"linalg-{name}", kinds, shapes, lambda xp, *a: call(xp, xp.linalg, *a))
+
+
+def adjoint(xp, x):
+    return xp.conj(x).mT
+
+
+def regular(xp, x):
+    return x / 4 + xp.eye(x.shape[-1], dtype=x.dtype)
+
+
+def rebuilt(xp, left, values, right):
+    """A function of a factorization that does not depend on the signs and phases of its vectors."""
+    return (left * xp.sin(values)[..., None, :]) @ right
+
+
+def from_eigh(xp, la, x):
+    w, v = la.eigh(x + adjoint(xp, x))
+    return w, rebuilt(xp, v, w, adjoint(xp, v))
+
+
+def from_eig(xp, la, x):
+    w, v = la.eig(x)
+    return rebuilt(xp, v, w, la.inv(v)), rebuilt(xp, v, w, adjoint(xp, v))
+
+
+def from_svd(xp, la, x, **options):
+    u, s, vh = la.svd(x, **options)
+    return s, rebuilt(xp, u, s, vh), xp.abs(u), xp.abs(vh)
+
+
+def fourier(name, kinds, shape, **options):
+    def call(xp, x):
+        return getattr(xp.fft, name.partition("-")[0])(x, **options)
+
+    return case(f"fft-{name}", kinds, [shape], call)
+
+
+SQUARES, TALL, WIDE = [(2, 2, 2)], [(3, 2)], [(1, 2, 3)]
+
+CASES += [
+    linalg("inv", SQUARES, lambda xp, la, x: la.inv(regular(xp, x))),
+    linalg("det", [(1, 3, 3)], lambda xp, la, x: la.det(x)),
+    linalg("slogdet", SQUARES, lambda xp, la, x: la.slogdet(regular(xp, x))),
+    linalg("solve", [(2, 2), (2, 2, 1)], lambda xp, la, a, b: la.solve(regular(xp, a), b)),
+    linalg("solve-vector", [*SQUARES, (2,)], lambda xp, la, a, b: la.solve(regular(xp, a), b)),
+    linalg("pinv-tall", TALL, lambda xp, la, x: la.pinv(x)),
+    linalg("pinv-wide", WIDE, lambda xp, la, x: la.pinv(x, rtol=1e-6)),
+    linalg("cholesky", WIDE, lambda xp, la, x: la.cholesky(x @ adjoint(xp, x), upper=True)),
+    linalg("eigh", [(1, 3, 3)], from_eigh),
+    linalg("eigvalsh", SQUARES, lambda xp, la, x: la.eigvalsh(x + adjoint(xp, x))),
+    linalg("eig", SQUARES, from_eig),
+    linalg("eigvals", [(3, 3)], lambda xp, la, x: xp.sum(xp.sin(la.eigvals(x)))),
+    linalg("svd", [(2, 2)], from_svd),
+    linalg("svd-tall", TALL, lambda xp, la, x: from_svd(xp, la, x, full_matrices=False)),
+    linalg("svd-wide", WIDE, lambda xp, la, x: from_svd(xp, la, x, full_matrices=False)),
+    linalg("svdvals", WIDE, lambda xp, la, x: la.svdvals(x)),
+    linalg("qr-tall", TALL, lambda xp, la, x: la.qr(x)),
+    linalg("qr-wide", WIDE, lambda xp, la, x: la.qr(x, mode="complete")),
+    linalg("matrix_rank", WIDE, lambda xp, la, x: la.matrix_rank(x)),
+    linalg("matrix_power", [(2, 2)], lambda xp, la, x: la.matrix_power(regular(xp, x), -3)),
+    linalg("cross", [(2, 3), (3,)], lambda xp, la, a, b: la.cross(a, b), "if"),
+    linalg("outer", [(2,), (3,)], lambda xp, la, a, b: la.outer(a, b), "if"),
+    linalg("trace", WIDE, lambda xp, la, x: (la.trace(x, offset=1), la.diagonal(x)), "if"),
+    linalg(
+        "vector_norm",
+        M,
+        lambda xp, la, x: [la.vector_norm(x, axis=1, ord=p) for p in (2, 3, -1, 0, xp.inf)],
+    ),
+    linalg(
+        "matrix_norm",
+        M,
+        lambda xp, la, x: [la.matrix_norm(x, ord=p) for p in ("fro", "nuc", -2, 1, -xp.inf)],
+        "f",
+    ),
+    fourier("fft", "c", (3, 2), n=4, axis=0),
+    fourier("ifft", "c", (4,), n=3, norm="ortho"),
+    fourier("rfft", "f", (2, 3), n=4, norm="forward"),
+    fourier("irfft-even", "c", (3, 2), axis=0),
+    fourier("irfft-odd", "c", (4,), n=5, norm="ortho"),
+    fourier("hfft", "c", (3,), n=6),
+    fourier("ihfft", "f", (5,)),
+    fourier("fftn", "c", (2, 2), s=(3, -1), axes=(1, 0)),
+    fourier("ifftn", "c", (2, 2)),
+    fourier("rfftn", "f", (2, 3)),
+    fourier("irfftn", "c", (2, 2), s=(3, 3), axes=(0, 1)),
+    fourier("fftshift", "f", (2, 3)),
+    fourier("ifftshift", "f", (2, 3), axes=1),
+    case("fft-fftfreq", "f", ONE, lambda xp, x: x * xp.fft.fftfreq(3, d=0.5, dtype=x.dtype)),
+    case("fft-rfftfreq", "f", ONE, lambda xp, x: x * xp.fft.rfftfreq(4, dtype=x.dtype)),
+]
+
 DTYPES = {
     "b": ["bool"],
     "i": ["int64", "int8", "uint16"],

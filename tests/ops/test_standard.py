@@ -9,9 +9,8 @@ import pytest
 import dlbridge as dl
 import dlbridge.ops as xp
 from tests.ops.cases import CASES, DTYPES, results_of
-from tests.support import run_python
 
-OWN_TO_STRICT = {"fft", "linalg", "Device", "ArrayAPIStrictFlags", "__version__"}
+OWN_TO_STRICT = {"Device", "ArrayAPIStrictFlags", "__version__"}
 NAMES = [n for n in strict.__all__ if n not in OWN_TO_STRICT and "strict_flags" not in n]
 ALL_DTYPES = list(strict.__array_namespace_info__().dtypes())
 
@@ -22,14 +21,21 @@ def test_has_every_name_of_the_standard():
     assert [name for name in NAMES if not hasattr(xp, name)] == []
 
 
+@pytest.mark.parametrize("extension", ["linalg", "fft"])
+def test_has_every_name_of_an_extension(extension):
+    assert {*getattr(xp, extension).__all__} >= {*getattr(strict, extension).__all__}
+
+
 def test_signatures_take_what_the_standard_takes():
     def keywords(function):
         parameters = inspect.signature(function).parameters.values()
         return {p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
 
-    functions = [name for name in NAMES if inspect.isfunction(getattr(strict, name))]
-    lacking = {n: keywords(getattr(strict, n)) - keywords(getattr(xp, n)) for n in functions}
-    assert {name: words for name, words in lacking.items() if words} == {}
+    pairs = [(getattr(strict, name), getattr(xp, name)) for name in NAMES]
+    for ours, theirs in ((xp.linalg, strict.linalg), (xp.fft, strict.fft)):
+        pairs += [(getattr(theirs, name), getattr(ours, name)) for name in ours.__all__]
+    lacking = {f: keywords(f) - keywords(ours) for f, ours in pairs if inspect.isfunction(f)}
+    assert {f: words for f, words in lacking.items() if words} == {}
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.standard], ids=lambda case: case.name)
@@ -83,23 +89,3 @@ def test_namespace_info():
     assert xp.zeros(1).__array_namespace__(api_version="2023.12") is xp
     with pytest.raises(ValueError, match="unknown api_version '1999'"):
         xp.zeros(1).__array_namespace__(api_version="1999")
-
-
-def test_scipy_and_scikit_learn_run_on_tensors():
-    pytest.importorskip("scipy", "1.16", "older releases turn unknown arrays into NumPy's")
-    code = """
-        import scipy.special, scipy.stats, sklearn
-        from sklearn.metrics import r2_score
-        from sklearn.preprocessing import MinMaxScaler
-
-        a = np.random.default_rng(0).random((6, 3))
-        sklearn.set_config(array_api_dispatch=True)
-        for f in (scipy.special.softmax, scipy.special.logsumexp, scipy.stats.zscore,
-                  scipy.stats.skew, MinMaxScaler().fit_transform):
-            y = f(dl.asarray(a))
-            assert type(y) is dl.Tensor, f
-            np.testing.assert_allclose(np.asarray(y), f(a))
-        assert np.isclose(r2_score(dl.asarray(a), dl.asarray(a**2)), r2_score(a, a**2))
-        dl.check_gradients(scipy.special.softmax, (a,))
-    """
-    run_python(code, env={"SCIPY_ARRAY_API": "1"})

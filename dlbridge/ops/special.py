@@ -1,0 +1,189 @@
+"""The elementwise functions of `scipy.special`, as ops.
+
+SciPy looks for this module in an array's namespace. Without it, SciPy would turn a Tensor into a
+NumPy array, and the gradient would be cut. Call the functions through `scipy.special`.
+
+An op is made at its first use. Its kernel is SciPy's, or CuPy's on a GPU. A function that has no
+rule below still runs under a tape, and is an error only if the gradient depends on it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dlbridge._capsule import Tensor
+from dlbridge.eager.dispatch import OPS, Op, as_tensor
+from dlbridge.eager.errors import NoDerivativeError
+from dlbridge.eager.locks import new_lock
+from dlbridge.ops import _rules
+from dlbridge.ops._creation import full
+from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, Pointwise, Rule
+from dlbridge.ops._elementwise import exp, log, log1p, real, sign, sin, sqrt, where
+
+_LIBRARIES = {"cupy": "cupyx.scipy.special", "torch": "torch.special", "jax": "jax.scipy.special"}
+_NOT_UFUNCS = ("polygamma", "sinc", "zeta")
+_ERF, _NORMAL = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
+
+_lock = new_lock()
+_sp: Any = sys.modules[__name__]
+
+
+def _gamma_density(a: Any, x: Any) -> Any:
+    return exp(_sp.xlogy(a - 1, x) - x - _sp.gammaln(a))
+
+
+def _beta_density(a: Any, b: Any, x: Any) -> Any:
+    return exp(_sp.xlogy(a - 1, x) + _sp.xlog1py(b - 1, -x) - _sp.betaln(a, b))
+
+
+def _t_density(n: Any, t: Any) -> Any:
+    return exp(-(n + 1) / 2 * log1p(t * t / n) - _sp.betaln(n / 2, 0.5)) / n**0.5
+
+
+def _f_density(m: Any, n: Any, x: Any) -> Any:
+    return _beta_density(m / 2, n / 2, m * x / (m * x + n)) * m * n / (m * x + n) ** 2
+
+
+def _ratio(x: Any, y: Any) -> Any:
+    """`x / y`, or 0 where both are."""
+    return x / where((x == 0) & (y == 0), 1, y)
+
+
+def _boxcox_by_power(logarithm: Any, power: Any) -> Any:
+    return logarithm**2 * _sp.hyp1f1(2, 3, power * logarithm) / 2
+
+
+def _neighbours(bessel: Callable[..., Any], sign: int, v: Any, x: Any) -> Any:
+    return (bessel(v - 1, x) + sign * bessel(v + 1, x)) / 2
+
+
+_SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
+    "betainc": (None, None, _beta_density),
+    "betaincc": (None, None, lambda a, b, x: -_beta_density(a, b, x)),
+    "betaincinv": (None, None, lambda a, b, p: 1 / _beta_density(a, b, _sp.betaincinv(a, b, p))),
+    "betaln": (lambda a, b: _sp.psi(a) - _sp.psi(a + b), lambda a, b: _sp.psi(b) - _sp.psi(a + b)),
+    "binom": (
+        lambda n, k: _sp.binom(n, k) * (_sp.psi(n + 1) - _sp.psi(n - k + 1)),
+        lambda n, k: _sp.binom(n, k) * (_sp.psi(n - k + 1) - _sp.psi(k + 1)),
+    ),
+    "boxcox": (lambda x, p: x ** (p - 1), lambda x, p: _boxcox_by_power(log(x), p)),
+    "boxcox1p": (lambda x, p: (1 + x) ** (p - 1), lambda x, p: _boxcox_by_power(log1p(x), p)),
+    "cbrt": (lambda x: 1 / (3 * _sp.cbrt(x) ** 2),),
+    "chdtr": (None, lambda n, x: _gamma_density(n / 2, x / 2) / 2),
+    "chdtrc": (None, lambda n, x: -_gamma_density(n / 2, x / 2) / 2),
+    "chdtri": (None, lambda n, p: -2 / _gamma_density(n / 2, _sp.chdtri(n, p) / 2)),
+    "cosm1": (lambda x: -sin(x),),
+    "entr": (lambda x: -1 - log(x),),
+    "erf": (lambda x: _ERF * exp(-x * x),),
+    "erfc": (lambda x: -_ERF * exp(-x * x),),
+    "erfcx": (lambda x: 2 * x * _sp.erfcx(x) - _ERF,),
+    "erfinv": (lambda x: exp(_sp.erfinv(x) ** 2) / _ERF,),
+    "exp1": (lambda x: -exp(-x) / x,),
+    "exp10": (lambda x: math.log(10) * _sp.exp10(x),),
+    "exp2": (lambda x: math.log(2) * _sp.exp2(x),),
+    "expi": (lambda x: exp(x) / x,),
+    "expit": (lambda x: _sp.expit(x) * _sp.expit(-x),),
+    "exprel": (lambda x: _sp.hyp1f1(2, 3, x) / 2,),
+    "fdtr": (None, None, _f_density),
+    "fdtrc": (None, None, lambda m, n, x: -_f_density(m, n, x)),
+    "gamma": (lambda x: _sp.gamma(x) * _sp.psi(x),),
+    "gammainc": (None, _gamma_density),
+    "gammaincc": (None, lambda a, x: -_gamma_density(a, x)),
+    "gammainccinv": (None, lambda a, p: -1 / _gamma_density(a, _sp.gammainccinv(a, p))),
+    "gammaincinv": (None, lambda a, p: 1 / _gamma_density(a, _sp.gammaincinv(a, p))),
+    "gammaln": (lambda x: _sp.psi(x),),
+    "huber": (
+        lambda d, r: where(abs(r) <= d, 0, abs(r) - d),
+        lambda d, r: where(abs(r) <= d, r, d * sign(r)),
+    ),
+    "hyp0f1": (None, lambda b, x: _sp.hyp0f1(b + 1, x) / b),
+    "hyp1f1": (None, None, lambda a, b, x: a / b * _sp.hyp1f1(a + 1, b + 1, x)),
+    "i0": (lambda x: _sp.i1(x),),
+    "i0e": (lambda x: _sp.i1e(x) - sign(x) * _sp.i0e(x),),
+    "i1": (lambda x: _neighbours(_sp.iv, 1, 1, x),),
+    "i1e": (lambda x: (_sp.i0e(x) + _sp.ive(2, x)) / 2 - sign(x) * _sp.i1e(x),),
+    "iv": (None, lambda v, x: _neighbours(_sp.iv, 1, v, x)),
+    "ive": (None, lambda v, x: _neighbours(_sp.ive, 1, v, x) - sign(x) * _sp.ive(v, x)),
+    "j0": (lambda x: -_sp.j1(x),),
+    "j1": (lambda x: _neighbours(_sp.jv, -1, 1, x),),
+    "jv": (None, lambda v, x: _neighbours(_sp.jv, -1, v, x)),
+    "k0": (lambda x: -_sp.k1(x),),
+    "k1": (lambda x: -_sp.k0(x) - _sp.k1(x) / x,),
+    "kl_div": (lambda x, y: log(x / y), lambda x, y: 1 - _ratio(x, y)),
+    "log_ndtr": (lambda x: _NORMAL * exp(-x * x / 2 - _sp.log_ndtr(x)),),
+    "loggamma": (lambda x: _sp.psi(x),),
+    "logit": (lambda x: 1 / (x * (1 - x)),),
+    "ndtr": (lambda x: _NORMAL * exp(-x * x / 2),),
+    "ndtri": (lambda p: exp(_sp.ndtri(p) ** 2 / 2) / _NORMAL,),
+    "poch": (
+        lambda x, m: _sp.poch(x, m) * (_sp.psi(x + m) - _sp.psi(x)),
+        lambda x, m: _sp.poch(x, m) * _sp.psi(x + m),
+    ),
+    "polygamma": (None, lambda n, x: _sp.polygamma(n + 1, x)),
+    "pseudo_huber": (
+        lambda d, r: (2 * d * d + r * r) / sqrt(d * d + r * r) - 2 * d,
+        lambda d, r: r / sqrt(1 + (r / d) ** 2),
+    ),
+    "psi": (lambda x: _sp.polygamma(1, x),),
+    "rel_entr": (lambda x, y: log(x / y) + 1, lambda x, y: -_ratio(x, y)),
+    "rgamma": (lambda x: -_sp.rgamma(x) * _sp.psi(x),),
+    "sinc": (lambda x: -(math.pi**2) * x / 3 * _sp.hyp0f1(2.5, -((math.pi * x) ** 2) / 4),),
+    "stdtr": (None, _t_density),
+    "stdtrit": (None, lambda n, p: 1 / _t_density(n, _sp.stdtrit(n, p))),
+    "xlog1py": (lambda x, y: log1p(y), lambda x, y: _ratio(x, 1 + y)),
+    "xlogy": (lambda x, y: log(y), _ratio),
+    "y0": (lambda x: -_sp.y1(x),),
+    "y1": (lambda x: _sp.y0(x) - _sp.y1(x) / x,),
+    "zeta": (None, lambda x, q: -x * _sp.zeta(x + 1, q)),
+}
+"""The partial derivative by each argument, or None where there is no closed form."""
+
+
+def _rule(name: str, place: int, slope: Callable[..., Any] | None) -> Rule:
+    def rule(g: Tensor, _y: Any, *operands: Any) -> Any:
+        if slope is None:
+            raise NoDerivativeError(
+                f"dlbridge has no derivative of scipy.special.{name} by its argument {place}, and "
+                "the result depends on it. Cut the path with dl.stop_gradient, or give the op "
+                f"'special.{name}' its rules with dl.register_gradient."
+            )
+        # As tensors, Python numbers are on the right device when a slope passes them to an op.
+        like = {"dtype": real(g).dtype, "device": g.device}
+        return g * slope(*(full((), x, **like) if type(x) in (int, float) else x for x in operands))
+
+    return rule
+
+
+def _make_op(name: str) -> Op:
+    def kernel(xp: Any, *arrays: Any) -> Any:
+        found = (module for key, module in _LIBRARIES.items() if key in xp.__name__)
+        return getattr(importlib.import_module(next(found, "scipy.special")), name)(*arrays)
+
+    derivative: Any = CONSTANT if name == "gammasgn" else UNDEFINED
+    if name in _SLOPES:
+        derivative = Pointwise(*(_rule(name, i, slope) for i, slope in enumerate(_SLOPES[name])))
+    title = f"special.{name}"
+    return Op(title, kernel, _rules.broadcasting(title), derivative, kind="elementwise")
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    original: Any = getattr(sys.modules.get("scipy.special"), name, None)
+    ufunc = getattr(original, "__wrapped__", original)
+    if name not in _NOT_UFUNCS and not (isinstance(ufunc, np.ufunc) and ufunc.nout == 1):
+        raise AttributeError(f"scipy.special has no elementwise function {name!r}.")
+    with _lock:
+        op = OPS.get(f"special.{name}") or _make_op(name)
+
+    def function(*operands: Any, **keywords: Any) -> Any:
+        if keywords:  # such as a ufunc's `dtype`: as SciPy would do without this module
+            return as_tensor(original(*map(np.asarray, operands), **keywords))
+        return op(*operands)
+
+    globals()[name] = function
+    return function
