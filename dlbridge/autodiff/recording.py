@@ -102,7 +102,7 @@ class Recorder(scope.Interceptor):
                 mutations.check_updated(x)
             if op._kind == "view":
                 mutations.detach(result)
-        elif mutations.is_empty and self.rank == scope.REVERSE:  # which runs no ops
+        elif mutations.is_empty and self.rank == scope.REVERSE:  # it computes no derivatives yet
             self.record(op, operands, params, result)
         else:
             with scope.Using(rest):

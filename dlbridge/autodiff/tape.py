@@ -183,6 +183,8 @@ class _Tape(recording.Recorder):
                 name = self.watch(x) if type(x) is not Tensor and self._is_automatic(x) else 0
             names.append(name)
         if any(names):
+            if (condense := getattr(op._derivative, "condense", None)) is not None:
+                params = params | condense(result, *operands, **params)
             with self._lock:
                 self._add_step(op, operands, params, result, tuple(names))
                 if self._allowance < 0:

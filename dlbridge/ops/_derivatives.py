@@ -52,6 +52,9 @@ class Derivative:
     has_vjp = has_jvp = True
     takes_sparse = False
     """Whether `vjp` accepts a `SparseSum` as the cotangent."""
+    condense: Rule | None = None
+    """Called as `condense(y, *operands, **params)` when a tape records the op. It gives further
+    parameters for `vjp`, which must have no derivative themselves."""
     trusted = True
     """False for a user's rules, whose results are checked."""
 

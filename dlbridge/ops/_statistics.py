@@ -55,10 +55,29 @@ def _weighted(weights: Callable[..., Tensor]) -> Separate:
     return Separate([vjp], [jvp])
 
 
-def _extreme_weights(y: Tensor, x: Tensor, axis: Any) -> Tensor:
+def _chosen(y: Tensor, x: Tensor, axis: Any, keepdims: bool) -> dict[str, Tensor]:
+    return {"chosen": (x == _kept(y, x, axis, keepdims)) | isnan(x)}
+
+
+def _shares(chosen: Tensor, x: Any, axis: Any) -> Tensor:
     """Ties share evenly."""
-    chosen = cast((x == y) | isnan(x), x.dtype)
-    return chosen / sum(chosen, axis=axis, keepdims=True)
+    ones = cast(chosen, x.dtype)
+    return ones / sum(ones, axis=axis, keepdims=True)
+
+
+def _extreme_vjp(g: Tensor, _y: Any, _x: Any, axis: Any, keepdims: bool, chosen: Tensor) -> Tensor:
+    return _kept(g, _x, axis, keepdims) * _shares(chosen, _x, axis)
+
+
+def _extreme_jvp(t: Tensor, y: Tensor, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    shares = _shares(_chosen(y, x, axis, keepdims)["chosen"], x, axis)
+    return sum(t * shares, axis=axis, keepdims=keepdims)
+
+
+# A tape saves only which elements were chosen. SciPy's logsumexp overwrites both the operand and
+# the result of its max.
+_EXTREME = Separate([_extreme_vjp], [_extreme_jvp])
+_EXTREME.condense = _chosen
 
 
 def _var_weights(y: Tensor, x: Tensor, axis: Any, correction: float) -> Tensor:
@@ -139,8 +158,8 @@ def _running(name: str, derivative: Any, host: Any) -> Op:
 
 _sum = _reduction("sum", Linear(_sum_vjp), np.add.reduce)
 _prod = _reduction("prod", _weighted(_product_weights), np.multiply.reduce)
-_max = _reduction("max", _weighted(_extreme_weights), np.maximum.reduce)
-_min = _reduction("min", _weighted(_extreme_weights), np.minimum.reduce)
+_max = _reduction("max", _EXTREME, np.maximum.reduce)
+_min = _reduction("min", _EXTREME, np.minimum.reduce)
 _mean = _reduction("mean", Linear(_mean_vjp), _mean_host)
 _var = _reduction("var", _weighted(_var_weights))
 _std = _reduction("std", _weighted(_std_weights))
