@@ -20,10 +20,10 @@ from dlbridge.bridge.decisions import make_request
 from dlbridge.devices import CPU, is_host, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
 from dlbridge.frameworks import Chunks
-from dlbridge.pipeline.columns import read_here
 from dlbridge.pipeline.delivery import log_copy
 from dlbridge.pipeline.memory import Segment, open_memory, reserve
 from dlbridge.pipeline.pool import pools
+from dlbridge.pipeline.reading import read_here
 from dlbridge.tensors import summary
 
 _SHARED_FROM = 2**17

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -40,6 +41,18 @@ class SourceError(BridgeError, OSError):
 
 class MissingFileError(SourceError, FileNotFoundError):
     """A path that leads to no data."""
+
+
+class ForkError(BridgeError, RuntimeError):
+    """An iterator that was started in another process."""
+
+
+def refuse_after_fork(pid: int) -> None:
+    if pid != os.getpid():
+        raise ForkError(
+            "this iterator was started before a fork, and its threads and workers stayed with the "
+            "parent process. Start a new one in the child."
+        )
 
 
 def count(keyword: str, value: Any, least: int) -> int:

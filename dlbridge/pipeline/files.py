@@ -1,23 +1,28 @@
-"""Parquet and Arrow files, read a little at a time."""
+"""Parquet and Arrow files as one table, read a little at a time."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from dlbridge.errors import BridgeError
-from dlbridge.pipeline.errors import MissingFileError, SourceError, check_columns
+from dlbridge.errors import BridgeError, CastError
+from dlbridge.pipeline.errors import SourceError, check_columns
+from dlbridge.pipeline.paths import Found, find
+from dlbridge.pipeline.sources import STEP_BYTES, Layout, Source, whole_batches
 
-_FORMATS = {b"PAR1": "parquet", b"ARRO": "file", b"\xff\xff\xff\xff": "stream"}
 _READ_BYTES = 2**18
-_ROWS = 8192
-"""How many rows of Parquet are decoded at once if no batch size is given."""
-_BATCHES_AT_ONCE = 16
+_COLUMN_BYTES = 2**15
+"""Each decoded piece costs some time for each column, so wide tables are read in larger ones."""
+_SAMPLE_BYTES = 2**16
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
 
 @contextmanager
@@ -26,57 +31,32 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except BridgeError:
         raise
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         raise SourceError(f"cannot read {path}: {error}") from error
 
 
-def _format(path: Path) -> str:
-    with _reading(path), path.open("rb") as file:
-        start = file.read(4)
-    if start not in _FORMATS:
-        raise SourceError(
-            f"{path} is neither a Parquet nor an Arrow file. For CSV or JSON, pass a "
-            "pyarrow.dataset. In a folder, files whose names start with '.' or '_' are left out."
-        )
-    return _FORMATS[start]
+def _open(path: Path, mapped: bool = False) -> Any:
+    """By bytes, which also works for a name that is not UTF-8. A mapping outlasts its file."""
+    return (pa.memory_map if mapped else pa.OSFile)(os.fsencode(path))
 
 
-def _root(name: str) -> Path:
-    root = Path(name).expanduser()
-    if name and root.exists():
-        return root
-    advice = " For a URL or a list of files, pass a pyarrow.dataset." * (
-        "://" in name or "*" in name
-    )
-    raise MissingFileError(f"there is no file or folder {name!r}.{advice}")
+def _ipc(file: Any, form: str, fields: list[int] | None = None) -> Any:
+    file.seek(0)
+    options = pa.ipc.IpcReadOptions(included_fields=fields)
+    return (pa.ipc.open_file if form == "file" else pa.ipc.open_stream)(file, options=options)
 
 
-def _list(root: Path) -> list[Path]:
-    if not root.is_dir():
-        return [root]
-
-    def fail(error: OSError) -> None:
-        raise SourceError(f"cannot read {error.filename}: {error.strerror}.")
-
-    found = []
-    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if name[0] not in "._"]
-        found += [Path(folder, name) for name in names if name[0] not in "._"]
-    if not found:
-        raise MissingFileError(f"the folder {root} holds no files.")
-    return sorted(found)
-
-
-def _partitions(root: Path, paths: list[Path]) -> list[dict[str, Any]]:
+def _partitions(files: list[Found]) -> list[dict[str, Any]]:
     """For each file, the columns that its folders' names hold, as in `year=2024/`."""
-    if not root.is_dir() or not any("=" in str(path.relative_to(root).parent) for path in paths):
-        return [{}] * len(paths)
+    if not any("=" in str(file.path.relative_to(file.root).parent) for file in files):
+        return [{}] * len(files)
     import pyarrow.dataset as ds
 
-    form = "parquet" if _format(paths[0]) == "parquet" else "arrow"
+    root, form = files[0].root, "parquet" if files[0].format == "parquet" else "arrow"
     with _reading(root):
-        names = [str(path) for path in paths]
-        dataset = ds.dataset(names, format=form, partitioning="hive", partition_base_dir=str(root))
+        names = [str(file.path.absolute()) for file in files]
+        base = str(root.absolute())
+        dataset = ds.dataset(names, format=form, partitioning="hive", partition_base_dir=base)
         keys = [
             ds.get_partition_keys(part.partition_expression) for part in dataset.get_fragments()
         ]
@@ -84,68 +64,186 @@ def _partitions(root: Path, paths: list[Path]) -> list[dict[str, Any]]:
     return [{f.name: pa.scalar(found.get(f.name), f.type) for f in fields} for found in keys]
 
 
-class Files:
-    """A file, or those under a folder in the order of their names."""
+def _widest(name: str, types: dict[Any, Path]) -> Any:
+    """The type that holds a column's values from all files."""
+    if len(types) == 1:
+        return next(iter(types))
+    from dlbridge.pipeline.arrow import plain_type
 
-    def __init__(self, name: str, columns: Sequence[str] | None) -> None:
-        root = _root(name)
-        self.paths, self.columns = _list(root), columns
-        self.constants = _partitions(root, self.paths)
-        self.formats = [_format(path) for path in self.paths]
+    plain = (plain_type(k.value_type if pa.types.is_dictionary(k) else k) for k in types)
+    schemas = [pa.schema({name: kind}) for kind in sorted(plain, key=str)]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        found = " and ".join(f"{kind} in {path}" for kind, path in types.items())
+        raise CastError(
+            f"column {name!r} is {found}, and no type holds both. Write the files with one type, "
+            "or leave it out with columns=."
+        ) from None
+
+
+def _decoded_bytes(chunk: Any) -> int:
+    return int(
+        _WIDTHS.get(chunk.physical_type, 0) * chunk.num_values or chunk.total_uncompressed_size
+    )
+
+
+class Files:
+    """`copies` says that batches will be copies anyway, so need not be decoded one at a time."""
+
+    def __init__(
+        self, source: Any, columns: Sequence[str] | None, batch_size: int | None, copies: bool
+    ) -> None:
+        self.files = find(source)
+        self._batch_size, self._copies = batch_size, copies
+        self._constants = _partitions(self.files)
+        self._groups: dict[int, list[int]] = {}
+        """The rows in each row group, for the Parquet files."""
+        self._bytes = 0
+        wanted = None if columns is None else set(columns)
+        schemas: dict[bytes, tuple[Any, Path]] = {}
+        for number, file in enumerate(self.files):
+            schema = self._inspect(number, wanted).remove_metadata()
+            schemas.setdefault(schema.serialize().to_pybytes(), (schema, file.path))
+        self.schema = self._reconciled(list(schemas.values()), columns)
+
+    def _inspect(self, number: int, wanted: set[str] | None) -> Any:
+        path, form, _ = self.files[number]
+        with _reading(path), _open(path, form != "parquet") as file:
+            if form != "parquet":
+                return _ipc(file, form).schema
+            parquet = pq.ParquetFile(file)
+            groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+            self._groups[number] = [group.num_rows for group in groups]
+            # One group of each file is sample enough.
+            sample = max(groups, key=lambda group: group.num_rows, default=None)
+            if sample is not None and sample.num_rows:
+                chunks = map(sample.column, range(sample.num_columns))
+                size = sum(
+                    _decoded_bytes(chunk)
+                    for chunk in chunks
+                    if wanted is None
+                    or not wanted.isdisjoint(
+                        (chunk.path_in_schema, chunk.path_in_schema.partition(".")[0])
+                    )
+                )
+                self._bytes += size * parquet.metadata.num_rows // sample.num_rows
+            return parquet.schema_arrow
+
+    def _reconciled(self, schemas: list[tuple[Any, Path]], columns: Sequence[str] | None) -> Any:
+        """One schema for all files. Neither its order nor its types depend on the files' order."""
+        types: dict[str, dict[Any, Path]] = {}
+        for schema, path in sorted(schemas, key=lambda pair: (-len(pair[0]), pair[0].names)):
+            names = [name for name in schema.names if columns is None or name in columns]
+            if len(set(names)) != len(names):
+                raise SourceError(f"{path} has two columns of one name: {names}. Rename one.")
+            for field in schema:
+                types.setdefault(field.name, {}).setdefault(field.type, path)
+        for name, value in self._constants[0].items():
+            types.setdefault(name, {value.type: self.files[0].root})
+        check_columns("columns=", columns or (), types)
+        return pa.schema({name: _widest(name, types[name]) for name in columns or types})
+
+    @cached_property
+    def _row_bytes(self) -> int | None:
+        rows = self.rows()
+        return max(1, self._bytes // rows) if rows else None
 
     def rows(self) -> int | None:
-        if set(self.formats) != {"parquet"}:
-            return None
-        import pyarrow.parquet as pq
+        all_parquet = len(self._groups) == len(self.files)
+        return sum(map(sum, self._groups.values())) if all_parquet else None
 
-        total = 0
-        for path in self.paths:
-            with _reading(path):
-                total += pq.read_metadata(path).num_rows
-        return total
+    def _step(self, in_step: bool) -> int:
+        """How many rows to decode at once. JAX and TensorFlow share a batch that starts on 64
+        bytes, as it does if it is decoded alone, or after a multiple of 64 rows."""
+        size = self._batch_size
+        if size and size % 64 and in_step and not self._copies:
+            return size
+        wanted = max(STEP_BYTES, _COLUMN_BYTES * len(self.schema))
+        return whole_batches(wanted // (self._row_bytes or 1024), size)
 
-    def _stored(self, path: Path, names: list[str], constants: dict[str, Any]) -> list[str]:
-        """The wanted columns that are in the file itself."""
-        if self.columns is None:
-            return names
-        check_columns(f"for {path}, columns=", self.columns, [*names, *constants])
-        return [name for name in names if name in self.columns]
+    def _conformed(self, batch: Any, number: int) -> Any:
+        if batch.schema.equals(self.schema):
+            return batch
+        stored, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
+        for field in self.schema:
+            column = stored.get(field.name)
+            if column is None:
+                value = self._constants[number].get(field.name)
+                rows = batch.num_rows
+                column = pa.nulls(rows, field.type) if value is None else pa.repeat(value, rows)
+            try:
+                columns.append(column if column.type == field.type else column.cast(field.type))
+            except pa.ArrowException as error:
+                raise CastError(
+                    f"column {field.name!r} of {self.files[number].path} cannot become "
+                    f"{field.type}, as the other files need: {error}. Write them with one type."
+                ) from None
+        return pa.RecordBatch.from_arrays(columns, names=self.schema.names)
 
-    def _parquet(self, path: Path, constants: dict[str, Any], rows: int) -> Iterator[Any]:
-        import pyarrow.parquet as pq
+    def _read(self, number: int, groups: list[int] | None, step: int) -> Iterator[Any]:
+        path, form, _ = self.files[number]
+        wanted = set(self.schema.names)
+        with _reading(path), _open(path, form != "parquet") as file:
+            if form == "parquet":
+                # By default, all that was read is kept until the file is closed.
+                parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=_READ_BYTES)
+                names = parquet.schema_arrow.names
+                chosen = None if wanted.issuperset(names) else [n for n in names if n in wanted]
+                batches = parquet.iter_batches(step, groups, chosen)
+            else:
+                names = _ipc(file, form).schema.names
+                batches = _ipc(file, form, [i for i, n in enumerate(names) if n in wanted] or [0])
+                if form == "file":
+                    batches = map(batches.get_batch, groups or range(batches.num_record_batches))
+            for batch in batches:
+                if form != "parquet":
+                    batch.validate()
+                yield self._conformed(batch, number)
 
-        # By default, all that was read is kept until the file is closed.
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=_READ_BYTES) as file:
-            stored = self._stored(path, file.schema_arrow.names, constants)
-            yield from file.iter_batches(rows, columns=None if self.columns is None else stored)
-
-    def _arrow(self, path: Path, constants: dict[str, Any], form: str) -> Iterator[Any]:
-        open_reader = pa.ipc.open_file if form == "file" else pa.ipc.open_stream
-        with pa.memory_map(str(path)) as file:  # the mapping lasts as long as its views
-            names = open_reader(file).schema.names
-            wanted = [names.index(name) for name in self._stored(path, names, constants)]
-            file.seek(0)
-            fields = None if self.columns is None else wanted
-            reader = open_reader(file, options=pa.ipc.IpcReadOptions(included_fields=fields))
-            if form == "file":
-                reader = map(reader.get_batch, range(reader.num_record_batches))
-            for batch in reader:
-                batch.validate()
+    def _blocks(self) -> Iterator[Any]:
+        done = 0
+        for number in range(len(self.files)):
+            # After a file that ends within a batch, each batch would lie across two small pieces.
+            for batch in self._read(number, None, self._step(not done % (self._batch_size or 1))):
+                done += batch.num_rows
                 yield batch
 
-    def tables(self, batch_size: int | None) -> Iterator[Any]:
-        done = 0
-        for path, form, constants in zip(self.paths, self.formats, self.constants, strict=True):
-            # Decoded a batch at a time, each has aligned memory of its own. After a file that ends
-            # within a batch, each would straddle two such pieces.
-            rows = (batch_size or _ROWS) * (_BATCHES_AT_ONCE if done % (batch_size or 1) else 1)
-            with _reading(path):
-                for table in (
-                    self._parquet(path, constants, rows)
-                    if form == "parquet"
-                    else self._arrow(path, constants, form)
-                ):
-                    done += table.num_rows
-                    for name in [name for name in constants if name not in table.column_names]:
-                        table = table.append_column(name, pa.repeat(constants[name], len(table)))
-                    yield table
+    def _sizes(self, number: int) -> list[int]:
+        path, form, _ = self.files[number]
+        if form == "parquet":
+            return self._groups[number]
+        with _reading(path), _open(path, mapped=True) as file:
+            reader = _ipc(file, form, [0])
+            if form == "stream":
+                return [sum(batch.num_rows for batch in reader)]
+            return [reader.get_batch(n).num_rows for n in range(reader.num_record_batches)]
+
+    def _identity(self) -> bytes:
+        """Both ends of each file, which hold its schema and statistics. Names do not count, so that
+        a folder can be moved."""
+        digest = hashlib.blake2b()
+        for (path, *_), constants in zip(self.files, self._constants, strict=True):
+            with _reading(path), _open(path) as file:
+                length = min(file.size(), _SAMPLE_BYTES)
+                digest.update(file.read_at(length, 0) + file.read_at(length, file.size() - length))
+            digest.update(repr([(name, v.as_py()) for name, v in constants.items()]).encode())
+        return digest.digest()
+
+    def _layout(self) -> Layout:
+        groups = [
+            (number, group, rows)
+            for number in range(len(self.files))
+            for group, rows in enumerate(self._sizes(number))
+        ]
+        step = self._step(in_step=False)
+        return Layout(
+            [rows for *_, rows in groups],
+            lambda index, *_: self._read(groups[index][0], [groups[index][1]], step),
+            row_bytes=self._row_bytes,
+            identity=self._identity,
+            thread_safe=True,
+        )
+
+    def source(self) -> Source:
+        return Source(self._blocks, self.rows, self._layout, has_large_blocks=self.rows() is None)

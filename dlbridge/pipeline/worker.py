@@ -25,8 +25,8 @@ from dlbridge.bridge.copying import fill
 from dlbridge.devices import is_host
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.channel import Channel, Placed
-from dlbridge.pipeline.columns import read_here
 from dlbridge.pipeline.pool import Pool, Slot, pools
+from dlbridge.pipeline.reading import read_here
 from dlbridge.pipeline.shipping import unpack
 
 _F_SETSIG = 10

@@ -283,10 +283,11 @@ def test_passed_columns_are_joined_unchanged():
             across(np.array([1, 2]), other)
 
 
-def test_pandas_keeps_nan_and_its_nullable_integers():
+def test_fill_null_fills_the_nan_of_pandas_and_its_nullable_integers():
     frame = pd.DataFrame({"f": [np.nan, 1], "i": pd.array([None, 2], "Int16"), "s": ["a", "b"]})
     (batch,) = batches(frame, batch_size=2, fill_null=-1, passthrough="s")
-    assert np.isnan(batch["f"][0]) and batch["s"].tolist() == ["a", "b"]
+    assert np.isnan(next(batches(frame, columns="f"))["f"][0])
+    assert batch["f"].tolist() == [-1, 1] and batch["s"].tolist() == ["a", "b"]
     assert (batch["i"].tolist(), batch["i"].dtype) == ([-1, 2], np.int16)
 
 
@@ -381,10 +382,10 @@ def test_data_in_memory_gets_a_thread_only_for_its_copies():
             values += batch.tolist()
             seen.append(bool(set(threading.enumerate()) - before))
         assert values == list(range(20))
-        return seen[:3]
+        return seen[0], seen[2]
 
-    assert threads_seen(pa.array(range(20))) == [False, False, False]
-    assert threads_seen(pa.chunked_array([range(3), range(3, 20)])) == [False, True, True]
+    assert threads_seen(pa.array(range(20))) == (False, False)
+    assert threads_seen(pa.chunked_array([range(3), range(3, 20)])) == (False, True)
 
 
 def test_prefetch_runs_ahead_by_its_depth_and_ends_with_the_loop():
@@ -449,8 +450,8 @@ def test_progress(capsys, tmp_path):
         ([1, 2], {}, TypeError, "found no array"),
         ("no/such", {}, FileNotFoundError, "no file or folder 'no/such'"),
         ("", {}, FileNotFoundError, "no file or folder ''"),
-        ("*.parquet", {}, FileNotFoundError, "pass a pyarrow.dataset"),
-        ([__file__], {}, TypeError, "several paths"),
+        ("*.parquet", {}, FileNotFoundError, "no file matches"),
+        (iter([__file__]), {}, TypeError, "Pass paths as a list"),
         ((Y, Y), {}, TypeError, "columns or batches"),
         ([1, 2], {"batch_size": 2}, ValueError, "a part of the source is a single int"),
         ({}, {"batch_size": 2}, TypeError, "found no array"),

@@ -1,0 +1,187 @@
+"""The forms that some rows of one column take on their way, and how each is measured and cut."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
+from dlbridge.bridge.copying import host_copy
+from dlbridge.devices import CPU, is_host
+from dlbridge.errors import DeviceError
+from dlbridge.frameworks import Chunks
+from dlbridge.tensors import stride_bits
+
+Values = dict[Any, Any]
+"""By the name of its column. A nested one is named "outer.inner", and a bare array None."""
+_BYTE = dtypes.BY_NAME["uint8"]._key
+
+
+class Part(NamedTuple):
+    """Some rows of all columns."""
+
+    build: Callable[[Values], Any]
+    """Puts values in the containers that the source had them in."""
+    columns: Values
+    rows: int
+
+    def cut(self, start: int, stop: int) -> Part:
+        if stop - start == self.rows:
+            return self
+        columns = {name: rows_of(x, start, stop) for name, x in self.columns.items()}
+        return Part(self.build, columns, stop - start)
+
+
+def library_of(x: object) -> str:
+    return (type(x).__module__ or "").partition(".")[0]
+
+
+def rows_of(x: Any, start: int, stop: int) -> Any:
+    return getattr(x, "iloc", x)[start:stop]
+
+
+def view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
+    """The memory of a plain, row-major tensor in another shape."""
+    key, device = tensor.dtype._key, tensor.device._pair
+    address, traits, bit = tensor.data_ptr, tensor._traits, tensor._first_bit
+    return _capsule.describe(address, shape, strides, key, device, traits, tensor, bit)
+
+
+def _bytes_by_row(tensor: Tensor) -> np.ndarray[Any, Any]:
+    shape = tensor.shape[0], math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+    raw = _capsule.describe(tensor.data_ptr, shape, None, _BYTE, (CPU, 0), 0, tensor)
+    return _capsule.as_ndarray(raw)
+
+
+@dataclass(slots=True)
+class Rows:
+    """Numbers, with one shape for all rows."""
+
+    tensor: Tensor
+    made: bool = False
+    """Whether it is a copy that the pipeline made, which an audit has to be told of."""
+
+    def __len__(self) -> int:
+        return self.tensor.shape[0]
+
+    def __getitem__(self, rows: slice) -> Rows:
+        tensor = self.tensor
+        shape, strides = tensor.shape, tensor.strides
+        if rows.stop - rows.start == shape[0]:
+            return self
+        skipped = rows.start * strides[0] * stride_bits(tensor)[1] if tensor.size else 0
+        byte, bit = divmod(tensor._first_bit + skipped, 8)
+        part = _capsule.describe(
+            tensor.data_ptr + byte,
+            (rows.stop - rows.start, *shape[1:]),
+            strides,
+            tensor.dtype._key,
+            tensor.device._pair,
+            tensor._traits,
+            tensor,
+            bit,
+        )
+        return Rows(part, self.made)
+
+    @staticmethod
+    def join(pieces: Sequence[Rows], dtype: dtypes.DType | None = None) -> Rows:
+        """One row-major copy, of `dtype` if the pieces differ in theirs."""
+        tensors = tuple(piece.tensor for piece in pieces)
+        if not all(is_host(tensor.device) for tensor in tensors):
+            raise DeviceError(
+                "cannot shuffle, stack or pad arrays that are on a device. Move them to the host "
+                "first, and pass device= to send each batch back."
+            )
+        mixed = dtype is not None and any(t.dtype is not tensors[0].dtype for t in tensors)
+        kind = dtype if mixed and dtype is not None else tensors[0].dtype
+        return Rows(host_copy(Chunks(tensors), kind), made=True)
+
+    def pick(self, order: np.ndarray[Any, Any]) -> Rows:
+        """A copy of some rows of what `join` made."""
+        picked = _capsule.empty((len(order), *self.tensor.shape[1:]), self.tensor.dtype._key)
+        # In its default mode, np.take would write to a buffer of its own first.
+        _bytes_by_row(self.tensor).take(order, 0, _bytes_by_row(picked), "clip")
+        return Rows(picked, made=True)
+
+
+@dataclass(slots=True)
+class Lists:
+    """Rows of different lengths: row i is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: Rows
+    offsets: np.ndarray[Any, Any]
+
+    @staticmethod
+    def of_lengths(values: Rows, lengths: Any) -> Lists:
+        return Lists(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, rows: slice) -> Lists:
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        return Lists(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
+
+    @staticmethod
+    def join(pieces: Sequence[Lists], dtype: dtypes.DType | None = None) -> Lists:
+        lengths = np.concatenate([np.diff(piece.offsets) for piece in pieces])
+        return Lists.of_lengths(Rows.join([piece.values for piece in pieces], dtype), lengths)
+
+    def pick(self, order: np.ndarray[Any, Any]) -> Lists:
+        starts = self.offsets[order]
+        lengths = self.offsets[order + 1] - starts
+        picked = Lists.of_lengths(self.values, lengths)
+        shifts = np.repeat(starts - picked.offsets[:-1], lengths)
+        return Lists(self.values.pick(shifts + np.arange(len(shifts))), picked.offsets)
+
+
+@dataclass(slots=True)
+class Permuted:
+    """Rows of another piece, in an order. They are copied only once their batch is known."""
+
+    piece: Any
+    order: np.ndarray[Any, Any]
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, rows: slice) -> Permuted:
+        return Permuted(self.piece, self.order[rows])
+
+
+def owned(x: Any) -> Any:
+    """The same rows, in memory that the source cannot fill again."""
+    if isinstance(x, Lists):
+        return Lists(owned(x.values), x.offsets)
+    if not isinstance(x, Rows):
+        return copy.deepcopy(x)
+    if x.made or not is_host(x.tensor.device):
+        return x
+    return Rows(host_copy(x.tensor, x.tensor.dtype), made=True)
+
+
+def row_bytes(part: Part) -> int:
+    """About how much memory one row takes, judged by the first rows."""
+
+    def size(x: Any) -> int:
+        if isinstance(x, Rows):
+            return x.tensor.nbytes
+        if isinstance(x, list):
+            return sum(map(size, x))
+        if library_of(x) == "pandas" or getattr(x, "dtype", None) == np.dtype(object):
+            return size(x.tolist())
+        if library_of(x) == "pyarrow":
+            from dlbridge.pipeline.arrow import without_views
+
+            x = without_views(x)
+        return getattr(x, "nbytes", None) or sys.getsizeof(x)
+
+    sample = part.cut(0, min(part.rows, 256))
+    return max(1, sum(map(size, sample.columns.values())) // max(1, sample.rows))
