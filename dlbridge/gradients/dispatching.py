@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 from dlbridge.errors import ArgumentTypeError
 from dlbridge.gradients import systems, trees
+from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import GradientError
-from dlbridge.gradients.programs import Call, RunInfo, pick
+from dlbridge.gradients.programs import pick
 from dlbridge.gradients.signatures import Options, Signature
 from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.trees import Structure
@@ -39,13 +40,14 @@ class Dispatcher:
         callee = self.options.callee
         if caller == callee.name:
             leaves = [x if array_framework(x) == caller else callee.constant(x) for x in leaves]
-            args, kwargs = trees.unflatten(structure, leaves)
-            return self.options.function(*args, **kwargs)
+            if (integers := self.options.integers) is not None:
+                leaves = [callee.widened(x, integers) for x in leaves]
+            return callee.call_directly(self.options, *trees.unflatten(structure, leaves))
 
         operands, run_info = pick(leaves, signature.operand_places), RunInfo()
         constants = pick(leaves, signature.constant_places)
         call = Call(signature.forward, constants and self._taken(signature, constants, operands))
-        outputs = systems.caller(caller)(call, operands, run_info)
+        outputs = callee.restore(signature, systems.caller(caller)(call, operands, run_info))
         return trees.unflatten(run_info.structure or signature.results, outputs)
 
     def _taken(self, signature: Signature, constants: list[Any], operands: list[Any]) -> list[Any]:
@@ -69,10 +71,9 @@ class Dispatcher:
         except TypeError:  # a static value that cannot be hashed
             key = None
         caller = _caller_among(names, self.options.callee.name)
-        constants = tuple(index for index, name in enumerate(names) if name != caller)
         self._made += 1
         compiles = key is not None and self._made <= _SIGNATURES_COMPILED
-        signature = Signature(self.options, structure, constants, len(names), compiles)
+        signature = Signature(self.options, structure, names, caller, compiles)
         signature.differentiable = signature.warns = caller in systems.DIFFERENTIATING
         if key is not None:
             if len(self._known) >= _SIGNATURES_KEPT:  # the first are compiled, so drop the last

@@ -3,35 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
+from dlbridge.errors import ArgumentTypeError
 from dlbridge.frameworks import framework_named
 
 
-def as_function(module: Any, target: Any, **options: Any) -> tuple[Callable[..., Any], Any]:
-    """A `torch.nn.Module` as a function of its parameters, and a copy of those in `target`.
+@overload
+def as_function(
+    module: Any, target: Any, *, stateful: Literal[False] = False, **options: Any
+) -> tuple[Callable[..., Any], Any]: ...
+@overload
+def as_function(
+    module: Any, target: Any, *, stateful: Literal[True], **options: Any
+) -> tuple[Callable[..., Any], Any, Any]: ...
+def as_function(
+    module: Any, target: Any, *, stateful: bool = False, **options: Any
+) -> tuple[Any, ...]:
+    """Turn a `torch.nn.Module` into a function that the framework `target` can train.
 
-    The function is called as `function(parameters, *args, **kwargs)`. `parameters` is a dict with
-    the module's names for those that require grad; a tied one occurs once. Frozen parameters,
-    buffers and the training mode stay the module's. `options` are those of `wrap`.
+    Returns `apply` and a copy of the trainable parameters: a dict with the names of `state_dict()`,
+    in which a tied weight occurs once. Call it as `apply(parameters, *args, **kwargs)`. Frozen
+    parameters, buffers and the mode stay in the module. `options` are those of `wrap`.
 
     >>> import jax, jax.numpy as jnp, torch
     >>> apply, parameters = dl.as_function(torch.nn.Linear(3, 1), "jax")
     >>> jax.grad(lambda p: apply(p, jnp.ones((5, 3))).sum())(parameters)["weight"]
     Array([[5., 5., 5.]], dtype=float32)
+
+    With `stateful=True` it also returns a copy of the buffers, and `apply` is pure: it changes
+    neither the module nor PyTorch's generator. It takes the buffers and a key, and returns the
+    result and the new buffers. The key is a JAX key, an integer, or None if nothing is random.
+
+    >>> apply, parameters, state = dl.as_function(torch.nn.BatchNorm1d(1), "jax", stateful=True)
+    >>> y, state = apply(parameters, state, None, jnp.array([[4.0], [6.0]]))
+    >>> state["running_mean"]
+    Array([0.5], dtype=float32)
     """
     framework_named("torch")
-    from dlbridge.gradients.torch_modules import module_to_function
+    from dlbridge.gradients.torch_functions import module_to_function
 
-    return module_to_function(module, target, options)
+    return module_to_function(module, target, stateful, options)
 
 
-def as_module(function: Callable[..., Any], parameters: Any, framework: Any, **options: Any) -> Any:
-    """`function(parameters, *args, **kwargs)`, written in `framework`, as a `torch.nn.Module`.
+def as_module(
+    function: Callable[..., Any],
+    parameters: Any = None,
+    framework: Any = None,
+    *,
+    state: Any = None,
+    **options: Any,
+) -> Any:
+    """Turn a model or a function of another framework into a `torch.nn.Module`.
 
-    The module owns a copy of each array in `parameters`, named by its path in that tree: floats
-    as parameters, integers as buffers. `module.parameter_tree()` gives them back in the tree's
-    shape. `options` are those of `wrap`.
+    `as_module(model)` takes a Flax NNX, Equinox or Keras model. The module has copies of its
+    weights under the model's own names, and follows `train()` and `eval()`.
+
+    `as_module(function, parameters, framework)` calls `function(parameters, *args, **kwargs)`. The
+    module has a copy of each array in `parameters`, named by its path in that tree. Floats become
+    parameters. Integers and Flax's `batch_stats` become buffers.
+
+    With `state=`, the call is `result, state = function(parameters, state, key, *args, **kwargs)`.
+    The state is kept in buffers, and each call's key is drawn from PyTorch's generator.
+
+    `module.parameter_tree()` and `module.state_tree()` give the trees back. `options` are those of
+    `wrap`.
 
     >>> import jax.numpy as jnp, torch
     >>> layer = dl.as_module(lambda p, x: x @ p["dense"]["w"], {"dense": {"w": jnp.eye(2)}}, "jax")
@@ -43,6 +79,15 @@ def as_module(function: Callable[..., Any], parameters: Any, framework: Any, **o
             [1., 1.]])
     """
     framework_named("torch")
+    from dlbridge.gradients.models import taken_apart
     from dlbridge.gradients.torch_modules import FunctionModule
 
-    return FunctionModule(function, parameters, framework, options)
+    if parameters is None and framework is None:
+        model, parameters, state = taken_apart(function, state)
+        function, framework = model, model.framework
+    elif framework is None:
+        raise ArgumentTypeError(
+            "as_module needs the framework that the function is written in. Write "
+            "dl.as_module(function, parameters, 'jax')."
+        )
+    return FunctionModule(function, parameters, framework, options, state)

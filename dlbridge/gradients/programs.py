@@ -4,9 +4,9 @@ A caller never differentiates the callee's code. Its rule for a program is a cal
 program, that program's vjp, jvp or batched form, so derivatives of any order come by recursion.
 
 A *forward* program runs the user's function for the first time. It gives the results, and then
-the callee's random state if it has one. Every derivative is a *replay*: it runs the function
-again from that state. A replay takes the forward program's operands and all its outputs, and
-gives as its last output whether the results came out differently this time.
+the callee's state, such as its generator's, if it has any. Every derivative is a *replay*: it runs
+the function again from that state. A replay takes the forward program's operands and all its
+outputs, and gives as its last output whether the results came out differently this time.
 """
 
 from __future__ import annotations
@@ -15,14 +15,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from dlbridge.gradients import sharing
-from dlbridge.gradients.errors import GradientError, NoDerivativeError
 from dlbridge.gradients.shapes import Spec
-from dlbridge.gradients.trees import Structure
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
-    from dlbridge.gradients.systems.base import Pullback
 
 Places = tuple[int, ...]
 """Positions among a program's operands (`wrt`) or its outputs (`of`)."""
@@ -62,6 +58,11 @@ class Program:
     def specs(self, constants: Sequence[Any], operands: Sequence[Spec]) -> list[Spec]:
         """Of the outputs that a caller gets."""
         raise NotImplementedError
+
+    @property
+    def gradients_of(self) -> Places | None:
+        """The operand that each output is the gradient of, if they are gradients."""
+        return None
 
     @property
     def replay(self) -> Program:
@@ -109,6 +110,14 @@ class Derivative(Program):
         super().__init__(parent.signature, parent.obstacle or parent.callee.obstacle(self, parent))
         self.parent, self.wrt, self.of = parent, wrt, of
 
+    @property
+    def is_first(self) -> bool:
+        """Whether `of` are places among the function's own results."""
+        parent = self.parent
+        while isinstance(parent, Batched):
+            parent = parent.parent
+        return isinstance(parent, Replay)
+
 
 class Vjp(Derivative):
     """From cotangents of the outputs `of` to those of the operands `wrt`.
@@ -118,10 +127,16 @@ class Vjp(Derivative):
 
     def evaluate(self, constants: Sequence[Any], *operands: Any) -> Outputs:
         count = len(operands) - len(self.of)
+        if self.is_first:
+            self.signature.check_followed(self.of, operands[count:])
         return self.callee.vjp(self, constants, operands[:count], operands[count:]), None
 
     def specs(self, constants: Sequence[Any], operands: Sequence[Spec]) -> list[Spec]:
         return pick(operands, self.wrt)
+
+    @property
+    def gradients_of(self) -> Places:
+        return self.wrt
 
 
 class Jvp(Derivative):
@@ -129,6 +144,8 @@ class Jvp(Derivative):
 
     def evaluate(self, constants: Sequence[Any], *operands: Any) -> Outputs:
         count = len(operands) - len(self.wrt)
+        if self.is_first:
+            self.signature.check_followed(self.of)
         function = partial(self.parent.evaluate, constants)
         return self.callee.jvp(
             function, operands[:count], self.wrt, self.of, operands[count:]
@@ -160,88 +177,9 @@ class Batched(Program):
         return [spec._replace(shape=(size, *spec.shape)) for spec in specs]
 
     @property
+    def gradients_of(self) -> Places | None:
+        return self.parent.gradients_of
+
+    @property
     def replay(self) -> Program:
         return self.parent.replay.derive(Batched, self.shared)
-
-
-class RunInfo:
-    """The output structure and the saved backward function. Empty while tracing."""
-
-    __slots__ = ("pullback", "structure", "wrt")
-
-    def __init__(self, wrt: Places = ()) -> None:
-        self.wrt = wrt
-        """The operands for which to keep a pullback, which spares the first gradient a replay."""
-        self.structure: Structure | None = None
-        self.pullback: Pullback | None = None
-
-
-class Call:
-    """A program with the arrays that reach the callee without passing through the caller."""
-
-    __slots__ = ("__weakref__", "constants", "program")
-
-    def __init__(self, program: Program, constants: Sequence[Any]) -> None:
-        self.program, self.constants = program, constants
-
-    def __repr__(self) -> str:
-        return f"{type(self.program).__name__}({self.program.signature.title})"
-
-    def residuals(self, operands: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        """The first operands of a derivative. No gradient is to flow through `outputs`."""
-        return [*operands, *outputs] if self.program.is_forward else list(operands)
-
-    def vjp(self, wrt: Places, of: Places) -> Call:
-        return Call(self.program.replay.derive(Vjp, wrt, of), self.constants)
-
-    def jvp(self, wrt: Places, of: Places) -> Call:
-        return Call(self.program.replay.derive(Jvp, wrt, of), self.constants)
-
-    def batched(self, shared: Places) -> Call:
-        return Call(self.program.derive(Batched, shared), self.constants)
-
-    def specs(self, operands: Sequence[Spec]) -> list[Spec]:
-        return self.program.specs(self.constants, operands)
-
-    def check(self) -> None:
-        if self.program.obstacle:
-            raise NoDerivativeError(
-                f"cannot differentiate {self.program.signature.title}: {self.program.obstacle}."
-            )
-
-    def run(self, operands: Sequence[Any], run_info: RunInfo) -> list[Any]:
-        """The callee's outputs, for operands of any framework that no autodiff is following."""
-        self.check()
-        program, callee = self.program, self.program.callee
-        with callee.scope(operands):
-            received = [callee.receive(x) for x in operands]
-            if run_info.wrt and program.is_forward:
-                outputs, run_info.structure, run_info.pullback = callee.keep(
-                    program, self.constants, received, run_info.wrt
-                )
-            else:
-                outputs, run_info.structure = callee.run(program, self.constants, received)
-                if not program.is_forward and callee.is_set(outputs.pop()):
-                    raise program.signature.drift_error()
-            return sharing.sent_home(outputs, operands[0], received[0])
-
-    def run_traced(self, operands: Sequence[Any], expected: Sequence[Spec]) -> list[Any]:
-        """As `run`, for a caller that has been told what the outputs will be."""
-        run_info = RunInfo()
-        outputs = self.run(operands, run_info)
-        self.program.signature.check_results(outputs, run_info.structure, expected)
-        return outputs
-
-    def pull(self, pullback: Pullback, of: Places, cotangents: Sequence[Any]) -> list[Any]:
-        """Runs a pullback that `run` has kept."""
-        callee = self.program.callee
-        with callee.scope(pullback.operands):
-            received = [callee.receive(x) for x in cotangents]
-            return sharing.sent_home(pullback.apply(of, received), cotangents[0], received[0])
-
-
-def overwritten_error(call: Call, what: str) -> GradientError:
-    return GradientError(
-        f"{what} of {call.program.signature.title} was modified by an inplace operation, and the "
-        "gradient needs its old values, whose memory it shared. Change a copy of it instead."
-    )

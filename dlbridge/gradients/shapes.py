@@ -10,6 +10,7 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge.dtypes import DType
+from dlbridge.errors import BridgeError
 from dlbridge.gradients.trees import Structure
 from dlbridge.tensors import summary
 
@@ -45,6 +46,16 @@ def looks_like_array(x: Any) -> bool:
 
 def is_inexact(dtype: DType) -> bool:
     return dtype.code not in _EXACT
+
+
+def widens_to(x: Any, dtype: DType) -> bool:
+    """Whether `x` is an array of other integers, all of which `dtype` can hold."""
+    try:
+        own = _dtype(x.dtype)
+    except BridgeError:  # such as JAX's keys
+        return False
+    is_held = own.code == dtypes.UINT or own.code == dtype.code == dtypes.INT
+    return is_held and own.bits < dtype.bits
 
 
 def is_concrete(specs: Sequence[Spec]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from dlbridge._capsule import Tensor, to
 from dlbridge.bridge import auditing
+from dlbridge.devices import Device
 from dlbridge.gradients.shapes import Spec
 from dlbridge.tensors import extent, summary
 
@@ -21,12 +22,25 @@ def note_copy(reason: str, spec: Spec | Tensor, target: str) -> None:
         auditing.record((reason,), nbytes, summary(spec.dtype, spec.shape), target)
 
 
-def sent_home(results: list[Any], given: Any, received: Any) -> list[Any]:
-    """If an operand had to leave its device, as for NumPy, the results make the way back."""
-    home = to(given, "dlbridge").device
-    if home.type == "cpu" or to(received, "dlbridge").device.type != "cpu":
-        return results
-    return [to(x, "dlbridge", device=home) for x in results]
+def device_of(x: Any) -> Device:
+    tensor: Tensor = to(x, "dlbridge")
+    return tensor.device
+
+
+def home_of(devices: Sequence[Device]) -> Device:
+    """Where a call belongs: on its first operand's accelerator, or else on the host."""
+    for device in devices:
+        if device.type != "cpu":
+            return device
+    return devices[0]
+
+
+def sent_home(x: Any, home: Device) -> Any:
+    """A result on the caller's device. All logical CPUs are one memory, and count as one here."""
+    device = device_of(x)
+    if device == home or device.type == home.type == "cpu":
+        return x
+    return to(x, "dlbridge", device=home)
 
 
 class _Taken:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dlbridge.bridge import auditing
+from dlbridge.dtypes import BY_NAME, DType
 from dlbridge.errors import BridgeError, a_type, type_name
+from dlbridge.frameworks import framework_named
 from dlbridge.gradients import shapes, trees
 from dlbridge.gradients.errors import (
     CapturedParameterWarning,
     GradientError,
+    NoDerivativeError,
     OutputError,
 )
 from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from dlbridge.gradients.systems.base import Callee
 
 _DESCRIPTIONS_KEPT = 256
+_INT64 = BY_NAME["int64"]
+_WANTS_INT64 = re.compile(r"\b(long|LongTensor|int64)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,35 @@ class Options:
     outputs: Any
     vjp: Callable[..., Any] | None
     verify: bool
+    training: bool | None
+    integers: DType | None
+
+
+def _holds_arrays(value: Any, depth: int = 3) -> bool:
+    """Whether an object has arrays among its attributes, or among those of the objects there."""
+    inner: list[Any] = []
+    trees.flatten(dict(getattr(value, "__dict__", {})), trees.is_opaque, inner)
+    return any(
+        array_framework(x) or (depth > 1 and not callable(x) and _holds_arrays(x, depth - 1))
+        for x in inner
+    )
 
 
 class Signature:
     def __init__(
-        self, options: Options, structure: Structure, fixed: Places, count: int, compiles: bool
+        self,
+        options: Options,
+        structure: Structure,
+        frameworks: Sequence[str],
+        caller: str,
+        compiles: bool,
     ) -> None:
         self.options, self.callee, self.structure = options, options.callee, structure
         self.title = getattr(options.function, "__name__", None) or type_name(options.function)
-        self.constant_places = fixed
-        self.operand_places = tuple(index for index in range(count) if index not in fixed)
+        self.constant_places = tuple(i for i, name in enumerate(frameworks) if name != caller)
+        self.converted = [frameworks[i] != self.callee.name for i in self.constant_places]
+        """For each constant, whether it came from another framework than the callee's."""
+        self.operand_places = tuple(i for i, name in enumerate(frameworks) if name == caller)
         self.operand_count = len(self.operand_places)
         self.compiles = compiles
         """Whether it is worth compiling what is derived from it."""
@@ -59,6 +84,10 @@ class Signature:
         """The structures that callers have been told while tracing."""
         self.state_refusal: Callable[[], Exception] | None = None
         """Set by a caller that may give a replay the random state of another run."""
+        self.draws = False
+        """Whether the function has been seen to draw from its framework's global generator."""
+        self.unfollowed: Places = ()
+        """The results that were computed outside the callee's framework, and so its autodiff."""
         self.differentiable = True
         """Whether the caller has autodiff."""
         self.warns = True
@@ -73,21 +102,55 @@ class Signature:
             operands = place(constants, self.constant_places, leaves)
         return trees.unflatten(self.structure, operands)
 
+    def call_arguments(self, constants: Sequence[Any], operands: Sequence[Any]) -> Any:
+        """As `arguments`, from the callee's arrays, in the form that the function is to get."""
+        if (integers := self.options.integers) is not None:
+            constants = [self.callee.widened(x, integers) for x in constants]
+            operands = [self.callee.widened(x, integers) for x in operands]
+        return self.arguments(constants, operands)
+
     def invoke(self, constants: Sequence[Any], operands: Sequence[Any]) -> Outputs:
-        args, kwargs = self.arguments(constants, operands)
-        result = self.options.function(*args, **kwargs)
+        args, kwargs = self.call_arguments(constants, operands)
+        try:
+            result = self.options.function(*args, **kwargs)
+        except Exception as error:
+            self._suggest_integers(error, [*constants, *operands])
+            raise
         arrays: list[Any] = []
         structure = trees.flatten(result, self.callee.is_result, arrays)
         del result, args, kwargs, operands  # `adopt` asks who else holds an array
-        arrays = self.callee.adopt(arrays)
         for promised in self.promised if self.options.outputs is not None else ():
             # `outputs=` may spell a structure in another way: a list for a tuple, or sorted keys.
             if structure != promised and (order := trees.arrange(structure, promised)) is not None:
                 arrays, structure = pick(arrays, order), promised
+        arrays = self.callee.adopt_results(self, arrays)
         if structure != self.results:
             self._check_statics(structure)
         self._note_results(structure)
         return arrays, structure
+
+    def _suggest_integers(self, error: Exception, arrays: Sequence[Any]) -> None:
+        """JAX has int32 where PyTorch's losses and indexing want int64."""
+        message = error.args[0] if len(error.args) == 1 else None
+        if not isinstance(message, str) or not _WANTS_INT64.search(message):
+            return
+        if self.options.integers is None and any(shapes.widens_to(x, _INT64) for x in arrays):
+            advice = 'To widen the integer arguments, pass integers="int64" to dl.wrap or'
+            error.args = (f"{message}\n{advice} dl.as_function.",)
+
+    def check_followed(self, of: Places, cotangents: Sequence[Any] | None = None) -> None:
+        """Some callers pass zeros as the cotangent of a result that they do not use."""
+        for position, index in enumerate(of if self.unfollowed else ()):
+            if index in self.unfollowed and (
+                cotangents is None or self.callee.is_set(cotangents[position] != 0)
+            ):
+                title = framework_named(self.callee.name).title
+                raise NoDerivativeError(
+                    f"cannot differentiate a result of {self.title} that is no {title} tensor: "
+                    f"{title}'s autodiff has not seen how it was made. Compute it with {title}'s "
+                    "ops, or use dl.wrap(..., 'numpy', vjp=). If it is a constant, return it as a "
+                    f"{title} tensor."
+                )
 
     def _note_results(self, structure: Structure) -> None:
         self.varies = self.varies or (self._has_results and structure != self.results)
@@ -95,7 +158,7 @@ class Signature:
 
     def _check_statics(self, structure: Structure) -> None:
         for value, *_ in trees.statics(structure):
-            if any(map(array_framework, getattr(value, "__dict__", {}).values())):
+            if _holds_arrays(value):
                 raise OutputError(
                     f"{self.title} returned {a_type(value)}, which holds arrays and is no "
                     "container that can be rebuilt. Return a dict, a tuple or a dataclass."

@@ -1,65 +1,132 @@
-"""The parts of `as_function` and `as_module` that need PyTorch."""
+"""A function of another framework as a PyTorch module: the inside of `as_module`.
+
+Pickles name this module and `FunctionModule`.
+"""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dlbridge._capsule import to
-from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
+from dlbridge.errors import ArgumentError, a_type
 from dlbridge.frameworks import resolve_target
-from dlbridge.gradients import trees
+from dlbridge.gradients import models, trees
+from dlbridge.gradients.errors import OutputError
+from dlbridge.gradients.models import Model, Path
 from dlbridge.gradients.systems import array_framework
+from dlbridge.gradients.systems.torch.private import in_transform
 from dlbridge.gradients.wrapping import wrap
 
+_IMMUTABLE = ("jax", "tensorflow")
 
-def module_to_function(
-    module: Any, target: Any, options: dict[str, Any]
-) -> tuple[Callable[..., Any], Any]:
-    if not isinstance(module, torch.nn.Module):
-        raise ArgumentTypeError(
-            f"as_function takes a torch.nn.Module, not {a_type(module)}. For a function, use "
-            "dl.wrap."
-        )
-    trained = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
-    names = set(trained)
 
-    def function(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if missing := names.difference(parameters):
-            raise ArgumentError(f"the parameters lack {', '.join(sorted(missing))}.")
-        if (extra := set(parameters) - names) and (unknown := extra - set(module.state_dict())):
-            raise ArgumentError(f"the module has no {', '.join(sorted(unknown))}.")
-        return torch.func.functional_call(module, dict(parameters), args, kwargs)
+class _Form(NamedTuple):
+    """What a leaf was, where that is more than its numbers."""
 
-    function.__name__ = type(module).__name__
-    function.module = module  # type: ignore[attr-defined]  # whose mode tells if it may write
-    return wrap(function, "torch", **options), to(trained, target, copy=True) if trained else {}
+    box: Any = None
+    """The tree structure of a Flax variable."""
+    key_kind: Any = None
+    """The name of a JAX key's implementation."""
+
+    def around(self, tensor: Any) -> Any:
+        import jax
+
+        if self.key_kind is not None:
+            tensor = jax.random.wrap_key_data(to(tensor, "jax", copy=True), impl=self.key_kind)
+        return tensor if self.box is None else self.box.unflatten([tensor])
+
+
+def _is_flax_variable(x: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Variable)
+
+
+def _is_leaf(x: Any) -> bool:
+    return bool(array_framework(x)) or _is_flax_variable(x)
+
+
+def _unboxed(leaf: Any) -> tuple[Any, _Form | None]:
+    box = None
+    if _is_flax_variable(leaf):
+        (leaf,), box = sys.modules["jax"].tree.flatten(leaf)
+    if models.is_key(leaf):
+        random = sys.modules["jax"].random
+        return random.key_data(leaf), _Form(box, str(random.key_impl(leaf)))
+    return leaf, None if box is None else _Form(box)
+
+
+def _may_train(path: Path, leaf: Any) -> bool:
+    if _is_flax_variable(leaf):
+        return isinstance(leaf, sys.modules["flax.nnx"].Param)
+    return "batch_stats" not in path and bool(getattr(leaf, "trainable", True))
+
+
+def _is_one_weight(leaf: Any, framework: str) -> bool:
+    """Whether the same object in two places is a tied weight. To JAX and TensorFlow an array is a
+    value, and two leaves that start as the same zeros are two parameters."""
+    if hasattr(leaf, "trainable") or _is_flax_variable(leaf):
+        return True
+    own = array_framework(leaf)
+    return own not in _IMMUTABLE and not (own == "numpy" and framework in _IMMUTABLE)
+
+
+class _Tree(NamedTuple):
+    """Where the module keeps the leaves of a tree."""
+
+    structure: Any
+    paths: list[tuple[str, ...]]
+    forms: dict[int, _Form]
 
 
 class FunctionModule(torch.nn.Module):  # type: ignore[misc]
     """A function of another framework, with its parameters in a tree of submodules."""
 
     def __init__(
-        self, function: Callable[..., Any], parameters: Any, framework: Any, options: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        parameters: Any,
+        framework: Any,
+        options: dict[str, Any],
+        state: Any = None,
     ) -> None:
         super().__init__()
-        self._recipe = function, resolve_target(framework)[0].name, options
+        name = resolve_target(framework)[0].name
+        if state is not None and name == "jax" and not isinstance(function, Model):
+            function = models.with_jax_key(function)
+        self._recipe = function, name, options
         self._wrapped = wrap(function, framework, **options)
-        leaves: list[Any] = []
-        self._structure = trees.flatten(parameters, array_framework, leaves)
-        self._paths: list[tuple[str, ...]] = []
-        made: dict[int, Any] = {}
-        for path, leaf in zip(trees.paths(self._structure), leaves, strict=True):
-            if id(leaf) not in made:  # tied weights stay tied
-                tensor = to(leaf, "torch", copy=True)
-                trains = tensor.is_floating_point() or tensor.is_complex()
-                made[id(leaf)] = torch.nn.Parameter(tensor) if trains else tensor
-            self._add(path or ("weight",), made[id(leaf)])
+        self._weights = self._own(parameters, trains=True)
+        self._state = None if state is None else self._own(state, trains=False)
+        has_leaves = self._weights.paths or trees.statics(self._weights.structure)
+        if has_leaves and not list(self.parameters()):
+            raise ArgumentError(
+                f"as_module found nothing to train in {a_type(parameters)}: it holds no array of "
+                "floats that is not a statistic or frozen. Pass a nesting of arrays, or use "
+                "dl.wrap for a function without parameters."
+            )
 
-    def _add(self, path: tuple[Any, ...], tensor: Any) -> None:
+    def _own(self, tree: Any, trains: bool) -> _Tree:
+        leaves: list[Any] = []
+        kept = _Tree(trees.flatten(tree, _is_leaf, leaves), [], {})
+        made: dict[int, Any] = {}
+        for index, (path, leaf) in enumerate(zip(trees.paths(kept.structure), leaves, strict=True)):
+            array, form = _unboxed(leaf)
+            if form is not None:
+                kept.forms[index] = form
+            if id(leaf) not in made or not _is_one_weight(leaf, self._recipe[1]):
+                made[id(leaf)] = tensor = to(array, "torch", copy=True)
+                is_inexact = tensor.is_floating_point() or tensor.is_complex()
+                if trains and is_inexact and _may_train(path, leaf):
+                    made[id(leaf)] = torch.nn.Parameter(tensor)
+            kept.paths.append(self._add(path or ("weight" if trains else "state",), made[id(leaf)]))
+        return kept
+
+    def _add(self, path: Path, tensor: Any) -> tuple[str, ...]:
         owner, names = self, []
         for step in path[:-1]:
             children = dict(owner.named_children())
@@ -72,23 +139,85 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             owner.register_parameter(names[-1], tensor)
         else:
             owner.register_buffer(names[-1], tensor)
-        self._paths.append(tuple(names))
+        return tuple(names)
+
+    def _leaves(self, tree: _Tree) -> list[Any]:
+        return [functools.reduce(getattr, path, self) for path in tree.paths]
+
+    def _built(self, tree: _Tree, leaves: list[Any]) -> Any:
+        for index, form in tree.forms.items():
+            leaves[index] = form.around(leaves[index])
+        return trees.unflatten(tree.structure, leaves)
 
     def parameter_tree(self) -> Any:
         """The module's own tensors, nested as the function takes them."""
-        leaves = [functools.reduce(getattr, path, self) for path in self._paths]
-        return trees.unflatten(self._structure, leaves)
+        tree, function = self._built(self._weights, self._leaves(self._weights)), self._recipe[0]
+        return function.as_given(tree) if isinstance(function, Model) else tree
+
+    def state_tree(self) -> Any:
+        """The buffers that calls update, nested as the state was. None if there is no state."""
+        return self._state and self._built(self._state, self._leaves(self._state))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapped(self.parameter_tree(), *args, **kwargs)
+        weights, function = self._leaves(self._weights), self._recipe[0]
+        parameters = self._built(self._weights, weights.copy())
+        if self._state is None:
+            return self._wrapped(parameters, *args, **kwargs)
+        # The backward pass needs the state as it is now, and the buffers are about to change.
+        state = self._built(self._state, [x.clone() for x in self._leaves(self._state)])
+        device = weights[0].device if weights else None
+        if isinstance(function, Model):
+            key = _new_key(device) if function.takes_key else None
+            result, updates = self._wrapped(parameters, state, key, self.training, *args, **kwargs)
+        else:
+            returned = self._wrapped(parameters, state, _new_key(device), *args, **kwargs)
+            result, updates = self._split(returned)
+        for path, value in updates.items():
+            self._update(path, value)
+        return result
+
+    def _split(self, returned: Any) -> tuple[Any, dict[Path, Any]]:
+        assert self._state is not None
+        is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+        leaves: list[Any] = []
+        paths = list(trees.paths(trees.flatten(returned[1], _is_leaf, leaves))) if is_pair else []
+        if not is_pair or set(paths) != set(trees.paths(self._state.structure)):
+            raise OutputError(
+                "with state=, the function must return (result, state), and the new state must "
+                "be nested as the one that it was given."
+            )
+        return returned[0], {path: _unboxed(x)[0] for path, x in zip(paths, leaves, strict=True)}
+
+    def _update(self, path: Path, value: Any) -> None:
+        assert self._state is not None
+        *owners, name = self._state.paths[list(trees.paths(self._state.structure)).index(path)]
+        owner = functools.reduce(getattr, owners, self)
+        value = value.detach() if isinstance(value, torch.Tensor) else to(value, "torch", copy=True)
+        if (buffer := getattr(owner, name)).shape == value.shape:
+            buffer.copy_(value)
+        else:
+            setattr(owner, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_wrapped"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_structure" in state:  # from release 0.1
+            weights = _Tree(state.pop("_structure"), state.pop("_paths"), {})
+            state = {**state, "_weights": weights, "_state": None}
         super().__setstate__(state)
         function, framework, options = self._recipe
         self._wrapped = wrap(function, framework, **options)
+
+
+def _new_key(device: Any) -> Any:
+    """Two integers from PyTorch's generator, which `manual_seed` and checkpoints control."""
+    try:
+        return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device="cpu").to(device)
+    except RuntimeError:
+        if not in_transform():
+            raise
+        return None  # torch.vmap refuses random numbers, and the function may need none
 
 
 def _free_name(owner: Any, step: Any, reusable: Any) -> str:

@@ -63,7 +63,7 @@ def _take_apart(x: Any) -> tuple[str, Any, Any]:
         fields = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
         names = (*fields, *[name for name in getattr(x, "__dict__", ()) if name not in fields])
         return "dataclass", (kind, names), [getattr(x, name) for name in names]
-    if not callable(x) and is_imported("jax"):  # classes that were registered as pytrees
+    if is_imported("jax"):  # classes that were registered as pytrees
         import jax
 
         children, treedef = jax.tree_util.tree_flatten(x, lambda node: node is not x)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from dlbridge import dtypes
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.frameworks import resolve_target
 from dlbridge.gradients import systems
@@ -32,20 +33,25 @@ def wrap(
     outputs: Any = None,
     vjp: Callable[..., Any] | None = None,
     verify: bool = True,
+    training: bool | None = None,
+    integers: Any = None,
 ) -> Any:
     """Make a function that is written in `framework` a differentiable function of the others.
 
     The caller's framework is read from the arguments, and the results come back in it. Arguments
     and results are any nesting of arrays and other values. `@dl.wrap("jax")` is a decorator.
 
-    framework: "torch", "jax", "tensorflow", "dlbridge", "numpy" or "cupy".
-    outputs: for a caller that traces, where the results' shapes cannot be inferred. It is like the
-        results, with anything that has `.shape` and `.dtype` for each array; or it is a function
-        that gives this, from arguments that have only `.shape` and `.dtype` for arrays.
-    vjp: for NumPy and CuPy, `vjp(cotangent, result, *args, **kwargs)`. It gives a tuple with the
-        gradient of each positional argument, or the one gradient if there is one argument.
-    verify: whether to check that the function gives the same results when a derivative has to
-        run it again.
+    framework: "torch", "jax", "tensorflow", "dlbridge", or one without autodiff: "numpy", "cupy",
+        "mlx" or a name given to `register_framework`.
+    outputs: describes the results, for a tracing caller such as `jax.jit` that cannot infer their
+        shapes. Nest it like the results, with anything that has `.shape` and `.dtype` for each
+        array. Or give a function that builds this from the arguments' shapes and dtypes.
+    vjp: the derivative, for a framework without autodiff. `vjp(cotangent, result, *args,
+        **kwargs)` returns a tuple with the gradient of each positional argument, or just the
+        gradient if there is one argument.
+    verify: check that the function gives the same results when a derivative has to run it again.
+    training: for PyTorch, run the function's modules in this mode, whichever they are in.
+    integers: widen integer arguments to this dtype. PyTorch's losses need "int64".
 
     >>> import jax.numpy as jnp, torch
     >>> energy = dl.wrap(lambda x, scale: scale * jnp.sum(x**2), "jax")
@@ -55,7 +61,15 @@ def wrap(
     tensor([ 6., 12.])
     """
     if framework is None and isinstance(function, str | types.ModuleType):
-        return functools.partial(wrap, framework=function, outputs=outputs, vjp=vjp, verify=verify)
+        return functools.partial(
+            wrap,
+            framework=function,
+            outputs=outputs,
+            vjp=vjp,
+            verify=verify,
+            training=training,
+            integers=integers,
+        )
     if not callable(function) or framework is None:
         raise ArgumentTypeError(
             f"wrap takes a function and the framework that it is written in, not "
@@ -64,12 +78,22 @@ def wrap(
     callee = systems.callee(resolve_target(framework)[0].name)
     if vjp is not None and callee.name in systems.DIFFERENTIATING:
         raise ArgumentError(
-            f"vjp= is for NumPy and CuPy functions: {callee.name} has its own autodiff. Use its "
+            f"vjp= is for frameworks such as NumPy: {callee.name} has its own autodiff. Use its "
             "way to give a custom gradient, inside the function."
         )
     if vjp is not None and not callable(vjp):
         raise ArgumentTypeError(f"vjp must be a function, not {a_type(vjp)}.")
-    dispatcher = Dispatcher(Options(function, callee, outputs, vjp, verify))
+    if training is not None and not isinstance(training, bool):
+        raise ArgumentTypeError(f"training must be True, False or None, not {training!r}.")
+    if training is not None and callee.name != "torch":
+        raise ArgumentError(
+            f"training= sets the mode of PyTorch modules, and this function is {callee.name}'s. "
+            "Pass the mode to the function as an argument."
+        )
+    dtype = None if integers is None else dtypes.parse_dtype(integers)
+    if dtype is not None and dtype.code != dtypes.INT:
+        raise ArgumentError(f"integers must be a signed integer dtype, not {dtype.name}.")
+    dispatcher = Dispatcher(Options(function, callee, outputs, vjp, verify, training, dtype))
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if is_imported("torch"):

@@ -76,7 +76,7 @@ def test_function_as_a_module():
 def test_module_is_pickled_and_keeps_tied_weights():
     module = pickle.loads(pickle.dumps(dl.as_module(tf.multiply, np.float32([2, 3]), tf)))
     assert module(torch.ones(2)).tolist() == [2, 3]
-    weight = jnp.ones(2)
+    weight = torch.ones(2)
     tied = dl.as_module(lambda p, x: p[0] * p[1] * x, [weight, weight], "jax")
     assert len(list(tied.parameters())) == 1
 

@@ -35,8 +35,7 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
     run("""
         import torch
         torch.func.grad(lambda x: sine(x).sum())(torch.ones(2))
-        for constant in load("torch.callee")._FALSE, load("torch.guards")._NO_STATE:
-            assert not dl.to(constant, "numpy").any()  # no tracer of that transform
+        assert not dl.to(load("torch.callee")._FALSE, "numpy").any()  # no tracer of that transform
         private = load("torch.private")
         assert private.in_transform is torch._C._are_functorch_transforms_active
         assert private.outside_transforms is torch._C._DisableFuncTorch

@@ -15,7 +15,7 @@ from dlbridge.errors import ArgumentError
 from dlbridge.frameworks import framework_of
 
 if TYPE_CHECKING:
-    from dlbridge.gradients.programs import Call, RunInfo
+    from dlbridge.gradients.calls import Call, RunInfo
     from dlbridge.gradients.systems.base import Callee
 
 DIFFERENTIATING = ("torch", "jax", "tensorflow", "dlbridge")

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from dlbridge._capsule import to
-from dlbridge.dtypes import DType
+from dlbridge.devices import Device
+from dlbridge.dtypes import BY_NAME, DType
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import NoDerivativeError, OutputError
 from dlbridge.gradients.programs import Derivative, Outputs, Places, Program, Vjp, pick, place
@@ -19,13 +20,17 @@ from dlbridge.gradients.shapes import Description, Spec
 from dlbridge.gradients.systems import array_framework
 
 if TYPE_CHECKING:
-    from dlbridge.gradients.signatures import Signature
+    from dlbridge.gradients.signatures import Options, Signature
 
 Arrays = Sequence[Any]
 Function = Callable[..., Outputs]
 
 _UNKNOWN_SIZES = (2, 3)
 """Tried in turn for a size that the caller does not know."""
+
+
+class Traceable:
+    """Marks a function of our own that may be compiled, as if the user had jitted it."""
 
 
 class Pullback(NamedTuple):
@@ -36,16 +41,27 @@ class Pullback(NamedTuple):
     operands: Arrays
     reads: Callable[[int], bool] = lambda index: True
     """Whether it may read the memory of this output."""
+    homes: Sequence[Device] = ()
+    """The device of each operand that was followed, as the caller had it."""
+    device: Device | None = None
+    """Where the function ran, unless that was the host."""
 
 
 Recorded = tuple[list[Any], Any, Pullback]
 
 
+_MASK = 1e4
+"""From this size on, a result that a replay gives exactly again may be a mask, such as -1e9."""
+
+
 @cache
-def _tolerances(dtype: DType) -> tuple[float, float]:
-    """How far a replay may stray, as a share of the largest value and absolutely."""
+def _tolerances(dtype: DType) -> tuple[float, float, float]:
+    """How far an element may stray: as a share of itself, of a typical element, and absolutely."""
+    import ml_dtypes
+
     eps = float(ml_dtypes.finfo(dtype.dtype).eps)
-    return min(max(1000 * eps, 1e-9), max(4 * eps, 0.01)), min(10 * eps, 1e-5)
+    own = min(max(1000 * eps, 1e-9), max(4 * eps, 0.01))
+    return own, min(max(100 * eps, 1e-10), 0.1), min(10 * eps, 1e-5)
 
 
 class Callee:
@@ -53,9 +69,11 @@ class Callee:
 
     name: str
     xp: Any
-    """Its namespace, for `stack` and `zeros_like`."""
+    """Its namespace, for `stack`, `where` and the like."""
     state_specs: tuple[Spec, ...] = ()
     """The arrays that `first_run` adds to the results and `rerun` is given."""
+    sees_draws = True
+    """Whether describing a function shows if it uses a global generator."""
 
     # Arrays.
 
@@ -79,12 +97,28 @@ class Callee:
         """A function's results as plain arrays of this framework. It may reuse the list."""
         return [x if array_framework(x) == self.name else to(x, self.name) for x in results]
 
+    def adopt_results(self, signature: Signature, results: list[Any]) -> list[Any]:
+        """As `adopt`, noting those that this framework's autodiff cannot have followed."""
+        strangers = [
+            i for i, x in enumerate(results) if array_framework(x) not in (self.name, None)
+        ]
+        if strangers:
+            signature.unfollowed = tuple({*signature.unfollowed, *strangers})
+        return self.adopt(results)
+
     def cast(self, x: Any, like: Any) -> Any:
         raise NotImplementedError
 
-    def peak(self, x: Any) -> Any:
-        """The largest magnitude, as a scalar array."""
-        return self.xp.max(abs(x))
+    def astype(self, x: Any, dtype: DType) -> Any:
+        return x.astype(dtype.dtype)
+
+    def widened(self, x: Any, dtype: DType) -> Any:
+        """For `integers=`. Anything but an array of narrower integers stays as it is."""
+        return self.astype(x, dtype) if shapes.widens_to(x, dtype) else x
+
+    def restore(self, signature: Signature, results: list[Any]) -> list[Any]:
+        """The caller's results, after any that `adopt` had to disguise have been given back."""
+        return results
 
     def flag(self) -> Any:
         """A boolean scalar that is false."""
@@ -95,14 +129,24 @@ class Callee:
 
     def any_drifted(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
         """A flag for whether any new result differs from its old one by more than rounding."""
-        flag = self.flag()
-        for new, old in pairs:
-            spec = shapes.spec_of(old)
-            if shapes.is_inexact(spec.dtype) and 0 not in spec.shape:
-                relative, absolute = _tolerances(spec.dtype)
-                new, old = self.finite(self.cast(new, old)), self.finite(old)
-                flag = flag | (self.peak(new - old) > relative * self.peak(old) + absolute)
-        return flag
+        flags = [
+            self._drifted(self.finite(self.cast(new, old)), self.finite(old), spec.dtype)
+            for new, old in pairs
+            if shapes.is_inexact((spec := shapes.spec_of(old)).dtype) and 0 not in spec.shape
+        ]
+        return reduce(operator.or_, flags) if flags else self.flag()
+
+    def _drifted(self, new: Any, old: Any, dtype: DType) -> Any:
+        """Each element is judged by its own size. One that is small because larger terms cancelled
+        has their rounding error, so a share of the elements' geometric mean is allowed too."""
+        xp, (own, shared, absolute) = self.xp, _tolerances(dtype)
+        if dtype.bits < 32:  # too narrow to count the elements in
+            new, old = self.astype(new, BY_NAME["float32"]), self.astype(old, BY_NAME["float32"])
+        error, size = abs(new - old), abs(old)
+        counts, ones = (size > 0) & ((size < _MASK) | (error > 0)), xp.ones_like(size)
+        count = xp.sum(xp.where(counts, ones, xp.zeros_like(size)))
+        typical = xp.exp(xp.sum(xp.log(xp.where(counts, size, ones))) / (count + 1e-9))
+        return xp.any(error > own * size + shared * typical + absolute)
 
     def finite(self, x: Any) -> Any:
         """With zeros for infinities and NaNs, one of which would hide every other difference."""
@@ -113,6 +157,25 @@ class Callee:
     def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
         """Around all work on these operands, which may still be another framework's."""
         return nullcontext()
+
+    def on_device(self, device: Device) -> AbstractContextManager[Any]:
+        """Makes the operands' device the current one. It is not called for the host."""
+        return nullcontext()
+
+    def settings(self, signature: Signature) -> Any:
+        """What a trace should remember of the framework's present settings, if anything."""
+        return None
+
+    def as_traced(self, settings: Any) -> AbstractContextManager[Any]:
+        """Brings those settings back, perhaps in another thread."""
+        return nullcontext()
+
+    def check_settings(self, signature: Signature, settings: Any) -> None:
+        """Warns of any that have changed, and are not brought back."""
+
+    def call_directly(self, options: Options, args: Any, kwargs: Any) -> Any:
+        """For a caller in the callee's own framework."""
+        return options.function(*args, **kwargs)
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
         return signature.invoke(constants, operands)

@@ -10,11 +10,13 @@ from dlbridge import _capsule, ops
 from dlbridge._capsule import Tensor, to
 from dlbridge.autodiff import ForwardAccumulator, GradientTape
 from dlbridge.devices import Device
+from dlbridge.dtypes import DType
 from dlbridge.eager import scope
 from dlbridge.eager.dispatch import CheckedOp, Op, proceed
 from dlbridge.eager.specs import alias
 from dlbridge.gradients import shapes, sharing
-from dlbridge.gradients.programs import Call, Outputs, Places, RunInfo, pick, place
+from dlbridge.gradients.calls import Call, RunInfo
+from dlbridge.gradients.programs import Outputs, Places, pick, place
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 from dlbridge.ops._derivatives import Derivative, Params
 from dlbridge.ops._variables import Variable
@@ -61,12 +63,18 @@ class DlbridgeCallee(Callee):
     def cast(self, x: Any, like: Any) -> Any:
         return x if x.dtype is like.dtype else ops.astype(x, like.dtype)
 
+    def astype(self, x: Any, dtype: DType) -> Any:
+        return ops.astype(x, dtype)
+
     def any_drifted(self, pairs: Any) -> Any:
         with scope.Using(None):
             return super().any_drifted(pairs)
 
     def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
         return scope.Using(None)  # out of sight of any tape or trace further up the stack
+
+    def on_device(self, device: Device) -> AbstractContextManager[Any]:
+        return scope.Using(None, scope.current.get().settings._replace(device=device))
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
         if not signature.warns or signature.notes.get("checked"):

@@ -9,19 +9,9 @@ import numpy as np
 
 from dlbridge._capsule import to
 from dlbridge.gradients import shapes, sharing, trees
+from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import OutputError
-from dlbridge.gradients.programs import (
-    Batched,
-    Call,
-    Derivative,
-    Jvp,
-    Places,
-    Program,
-    RunInfo,
-    Vjp,
-    pick,
-    place,
-)
+from dlbridge.gradients.programs import Batched, Derivative, Jvp, Places, Program, Vjp, pick, place
 from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.base import Arrays, Callee, Pullback, Recorded
 from dlbridge.gradients.trees import Structure
@@ -31,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class PlainCallee(Callee):
+    sees_draws = False
+
     def __init__(self, name: str) -> None:
         self.name, self.xp = name, importlib.import_module(name)
 
@@ -53,6 +45,9 @@ class PlainCallee(Callee):
 
     def is_result(self, x: Any) -> object:
         return type(x) in (float, complex) or array_framework(x)
+
+    def adopt_results(self, signature: Signature, results: list[Any]) -> list[Any]:
+        return self.adopt(results)  # `vjp=` answers for all of them
 
     def adopt(self, results: list[Any]) -> list[Any]:
         return [
@@ -132,7 +127,7 @@ class PlainCallee(Callee):
             structure = signature.invoke(constants, operands)[1]
         filled = place(cotangents, of, results)
         filled = [x if index in of else self.xp.zeros_like(x) for index, x in enumerate(filled)]
-        args, kwargs = signature.arguments(constants, operands)
+        args, kwargs = signature.call_arguments(constants, operands)
         assert signature.options.vjp is not None
         leaves: list[Any] = []
         returned = trees.flatten(

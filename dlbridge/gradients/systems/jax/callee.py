@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from dlbridge._capsule import to
+from dlbridge.devices import Device
+from dlbridge.dtypes import DType
+from dlbridge.errors import ArgumentError, UnsupportedError
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.programs import (
     Outputs,
@@ -24,7 +27,7 @@ from dlbridge.gradients.programs import (
 )
 from dlbridge.gradients.shapes import Description, Spec
 from dlbridge.gradients.systems import array_framework
-from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
+from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded, Traceable
 from dlbridge.gradients.systems.jax.residuals import with_fewer_residuals
 from dlbridge.gradients.systems.jax.symbols import Symbols
 
@@ -36,6 +39,10 @@ _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x
 
 def is_inexact(x: Any) -> bool:
     return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def held_as(spec: Spec) -> Any:
@@ -76,7 +83,8 @@ def _compiles(program: Program) -> bool:
     """Only a jitted function is known to be traceable, and to read no Python state."""
     signature = program.signature
     if "jitted" not in signature.notes:  # a protocol, and slow to ask
-        signature.notes["jitted"] = isinstance(signature.options.function, jax.stages.Wrapped)
+        function = signature.options.function
+        signature.notes["jitted"] = isinstance(function, (Traceable, jax.stages.Wrapped))
     return bool(signature.compiles and signature.notes["jitted"])
 
 
@@ -138,6 +146,35 @@ class JaxCallee(Callee):
             if not self.follows(results[index]) and sharing.is_held(results, index):
                 results[index] = to(results[index], "jax", copy=True)
         return super().adopt(results)
+
+    def adopt_results(self, signature: Signature, results: list[Any]) -> list[Any]:
+        """No other framework has a dtype for keys, so they cross as their data. A result that is
+        not JAX's is a constant, since NumPy cannot read an array that JAX differentiates."""
+        keys = {i: jax.random.key_impl(x) for i, x in enumerate(results) if _is_key(x)}
+        for index in keys:
+            results[index] = jax.random.key_data(results[index])
+        signature.notes["keys"] = keys
+        return self.adopt(results)
+
+    def restore(self, signature: Signature, results: list[Any]) -> list[Any]:
+        for index, implementation in signature.notes.get("keys", {}).items():
+            with suppress(UnsupportedError):  # the caller is tracing, and keeps the data
+                data = to(results[index], "jax", copy=True)
+                results[index] = jax.random.wrap_key_data(data, impl=implementation)
+        return results
+
+    def astype(self, x: Any, dtype: DType) -> Any:
+        if jax.dtypes.canonicalize_dtype(dtype.dtype) != dtype.dtype:
+            raise ArgumentError(
+                f"JAX has no {dtype.name} while jax_enable_x64 is off. Turn it on, or leave out "
+                "integers=."
+            )
+        return x.astype(dtype.dtype)
+
+    def on_device(self, device: Device) -> AbstractContextManager[Any]:
+        present = jax.local_devices() if jax.default_backend() != "cpu" else ()
+        found = [x for x in present if x.local_hardware_id == device.index]
+        return jax.default_device(found[0]) if found else nullcontext()
 
     def cast(self, x: Any, like: Any) -> Any:
         return x if x.dtype == like.dtype else x.astype(like.dtype)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,26 +17,17 @@ from jax.interpreters import ad, batching, mlir
 
 from dlbridge._capsule import to
 from dlbridge.bridge import auditing
-from dlbridge.errors import PrecisionWarning
+from dlbridge.errors import ExchangeError, PrecisionWarning
 from dlbridge.gradients import shapes
-from dlbridge.gradients.programs import (
-    Call,
-    Jvp,
-    RunInfo,
-    pick,
-    place,
-)
+from dlbridge.gradients.calls import Call, RunInfo
+from dlbridge.gradients.errors import OutputError
+from dlbridge.gradients.programs import Forward, Jvp, pick, place
 from dlbridge.gradients.shapes import Spec
 from dlbridge.gradients.systems import self_tests
 from dlbridge.gradients.systems.base import Arrays, Pullback
-from dlbridge.gradients.systems.jax import private
-from dlbridge.gradients.systems.jax.callback import callback
+from dlbridge.gradients.systems.jax import callback, meshes, private
+from dlbridge.gradients.systems.jax.callback import GraphSlot
 from dlbridge.gradients.systems.jax.callee import conjugated, held_as, is_inexact
-
-if TYPE_CHECKING:
-    pass
-
-_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # it has moved
 
 _call_p = Primitive("dlbridge_call")
 _call_p.multiple_results = True
@@ -50,12 +42,15 @@ class _Link:
     called. Were this not one, each eager `jax.grad` would leave its activations in that cache.
     """
 
-    def __init__(self, run_info: RunInfo | None = None, pullback: Pullback | None = None) -> None:
-        self.run_info, self.pullback = run_info, pullback
+    def __init__(
+        self, run_info: RunInfo, pullback: Pullback | None, slot: GraphSlot | None
+    ) -> None:
+        self.run_info: RunInfo | None = run_info
+        self.pullback, self.slot = pullback, slot
 
     def __call__(self, call: Call, operands: Arrays) -> list[Any]:
         if self.run_info is None and call.program.is_forward:  # staged, and evaluated without XLA
-            return call.run_traced(operands, call.specs(_specs(operands)))
+            return call.run_traced(operands, _described(call, operands))
         return call.run(operands, self.run_info or RunInfo())
 
     def __repr__(self) -> str:
@@ -63,9 +58,14 @@ class _Link:
 
 
 def _bind(
-    call: Call, operands: Arrays, run_info: RunInfo, pullback: Pullback | None = None
+    call: Call,
+    operands: Arrays,
+    run_info: RunInfo,
+    pullback: Pullback | None = None,
+    slot: GraphSlot | None = None,
 ) -> list[Any]:
-    link = _Link(run_info, pullback)
+    link = _Link(run_info, pullback, slot)
+    operands = meshes.aligned(operands, lambda: _draws(call, operands))
     try:
         return list(_call_p.bind(*operands, call=call, link=link))
     finally:
@@ -80,19 +80,37 @@ def apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
     return _bind(call, operands, run_info)
 
 
-def _specs(avals: Arrays) -> list[Spec]:
-    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    return [shapes.spec_of(aval)._replace(device=device) for aval in avals]
+def _described(call: Call, avals: Arrays) -> list[Spec]:
+    """A traced array has no device. Where JAX would choose a GPU, the function is tried there, and
+    then on the host."""
+    specs = [shapes.spec_of(aval) for aval in avals]
+    chosen = jax.config.jax_default_device or jax.default_backend()
+    with jax.core.eval_context():  # the callee may use JAX in turn, and must then compute
+        if getattr(chosen, "platform", chosen) != "cpu":
+            with suppress(ExchangeError, OutputError):
+                return call.specs([spec._replace(device="cuda") for spec in specs])
+        return call.specs(specs)
+
+
+def _draws(call: Call, operands: Arrays) -> bool:
+    return (
+        call.program.is_forward
+        and bool(_described(call, operands))
+        and call.program.signature.draws
+    )
 
 
 def _run(*operands: Any, call: Call, link: _Link) -> list[Any]:
-    operands = tuple(x if isinstance(x, jax.Array) else jnp.asarray(x) for x in operands)
-    return [to(x, "jax") for x in link(call, operands)]
+    arrays, put_back = meshes.gathered(_as_arrays(operands))
+    return list(map(put_back, link(call, arrays)))
+
+
+def _as_arrays(operands: Arrays) -> list[Any]:
+    return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in operands]
 
 
 def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
-    with jax.core.eval_context():  # the callee may use JAX in turn, and must then compute
-        specs = call.specs(_specs(avals))
+    specs = _described(call, avals)
     for spec in specs:
         if shapes.is_inexact(spec.dtype) and spec.dtype != held_as(spec):
             warnings.warn(
@@ -101,36 +119,53 @@ def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
                 PrecisionWarning,
                 stacklevel=auditing.caller()[2],
             )
-    return [jax.core.ShapedArray(spec.shape, held_as(spec)) for spec in specs]
+    return [meshes.result_type(avals, spec.shape, held_as(spec)) for spec in specs]
 
 
 def _lower(context: Any, *operands: Any, call: Call, link: _Link) -> Any:
     call.check()
-    staged = callback(call, context.avals_out, "cuda" in context.module_context.platforms)
+    on_gpu = "cuda" in context.module_context.platforms
+    if meshes.is_partitioned_by_xla(context):
+        staged = callback.on_one_device(call, context.avals_out, on_gpu)
+    else:
+        staged = callback.on_each_device(call, link.slot, context.avals_out, on_gpu)
     return mlir.lower_fun(staged, multiple_results=True)(context, *operands)
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, call: Call, link: _Link) -> Any:
     wrt = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(t))
     run_info = RunInfo(wrt)
-    outputs = _bind(call, primals, run_info)
+    is_traced, signature = _is_traced(primals), call.program.signature
+    # A slot needs the callee's state to tell runs apart, and must hear of jax.checkpoint.
+    carries = (
+        type(call.program) is Forward and signature.callee.state_specs and _SAVED_IN_CHECKPOINTS
+    )
+    slot = GraphSlot(wrt) if is_traced and wrt and carries else None
+    outputs = _bind(call, primals, run_info, slot=slot)
     if link.run_info is not None:
         link.run_info.structure = run_info.structure
     zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
     of = tuple(index for index, x in enumerate(outputs) if is_inexact(x))
     if not (wrt and of):
         return outputs, zeros
-    if not _SAVED_IN_CHECKPOINTS and _is_traced(primals):
+    if not _SAVED_IN_CHECKPOINTS and is_traced:
         # This may be jax.checkpoint, which would make the call again and replay that one's state.
-        signature = call.program.signature
         feature = f"differentiate {signature.title}, which draws random numbers, under a trace"
         signature.state_refusal = partial(
             self_tests.missing, feature, jax, "partial_eval_jaxpr_custom_rules"
         )
+    if not _KEPT_IN_LOOPS and is_traced and signature.draws:
+        warnings.warn(
+            f"{signature.title} draws random numbers. In a scan that repeats its arguments, this "
+            "release of JAX may call it only once. Pass keys, as with dl.as_function(..., "
+            "stateful=True).",
+            RuntimeWarning,
+            stacklevel=auditing.caller()[2],
+        )
     residuals = call.residuals(primals, jax.lax.stop_gradient(outputs))
     # A pullback is for these very operands, so it is of no use where an outer transform has them.
-    pullback = None if _is_traced(primals) else run_info.pullback
-    pushed = _bind(call.jvp(wrt, of), [*residuals, *pick(tangents, wrt)], RunInfo(), pullback)
+    pullback = None if is_traced else run_info.pullback
+    pushed = _bind(call.jvp(wrt, of), [*residuals, *pick(tangents, wrt)], RunInfo(), pullback, slot)
     return outputs, place(pushed, of, zeros)
 
 
@@ -145,11 +180,14 @@ def _transpose_call(cotangents: Arrays, *operands: Any, call: Call, link: _Link)
     if isinstance(program, Jvp) and linear[0] >= (count := len(operands) - len(program.wrt)):
         chosen, of = [index - count for index in linear], tuple(pick(program.of, of))
         if link.pullback and not _is_traced(cotangents):
-            pulled = pick(call.pull(link.pullback, of, cotangents), chosen)
-            gradients = [to(x, "jax") for x in pulled]
+            arrays, put_back = meshes.gathered([*cotangents, *_as_arrays(operands[:count])])
+            pulled = call.pull(link.pullback, of, arrays[: len(cotangents)])
+            gradients = list(map(put_back, pick(pulled, chosen)))
         else:
             vjp = Call(program.parent, call.constants).vjp(tuple(pick(program.wrt, chosen)), of)
-            gradients = _bind(vjp, [*operands[:count], *cotangents], RunInfo())
+            if link.slot is not None:
+                link.slot.has_backward = True
+            gradients = _bind(vjp, [*operands[:count], *cotangents], RunInfo(), slot=link.slot)
     else:  # the transpose of a linear function is its vjp at any point
         zeros = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in pick(operands, linear)]
         point = place(zeros, linear, operands)
@@ -161,7 +199,16 @@ def _is_traced(arrays: Arrays) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
-def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call, link: _Link) -> Any:
+def _batch(
+    batch: Any, operands: Arrays, axes: Sequence[int | None], *, call: Call, link: _Link
+) -> Any:
+    if all(axis is None for axis in axes):
+        if call.program.is_forward:
+            call = Call(call.program, call.constants, call.settings)
+            call.is_shared = True
+        outputs = _call_p.bind(*operands, call=call, link=link)
+        call.warn_if_shared()
+        return outputs, [None] * len(outputs)
     shared = tuple(index for index, axis in enumerate(axes) if axis is None)
     moved = [
         jnp.moveaxis(x, axis, 0) if axis else x for x, axis in zip(operands, axes, strict=True)
@@ -173,6 +220,12 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call, link: _L
     return outputs, [0] * len(outputs)
 
 
+def _close_slot(*, call: Call, link: _Link) -> None:
+    """A checkpoint is there to save memory."""
+    if link.slot is not None:
+        link.slot.is_closed = True
+
+
 _call_p.def_impl(_run)
 _call_p.def_abstract_eval(_abstract)
 if "cacheable" in inspect.signature(mlir.register_lowering).parameters:
@@ -181,5 +234,6 @@ else:  # a release that caches no lowerings
     mlir.register_lowering(_call_p, _lower)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose_call
-batching.primitive_batchers[_call_p] = _batch
-_SAVED_IN_CHECKPOINTS = private.save_in_checkpoints(_call_p)
+batching.fancy_primitive_batchers[_call_p] = _batch
+_SAVED_IN_CHECKPOINTS = private.save_in_checkpoints(_call_p, _close_slot)
+_KEPT_IN_LOOPS = private.keep_in_loops(_call_p, lambda call, link: call.may_draw)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
+from dlbridge.devices import Device
+from dlbridge.dtypes import DType
 from dlbridge.gradients import shapes
-from dlbridge.gradients.errors import GradientError, NoDerivativeError
+from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
-from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 from dlbridge.gradients.systems.tensorflow.private import paused, resumed, tapes
 
@@ -84,13 +85,17 @@ def _able_to_record() -> Iterator[None]:
         yield
 
 
-_converted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""Results that were another framework's. TensorFlow alone lets NumPy read what a tape watches."""
+_NAMESPACE = SimpleNamespace(
+    **{name: getattr(tf, name) for name in ("exp", "ones_like", "stack", "where", "zeros_like")},
+    any=tf.reduce_any,
+    sum=tf.reduce_sum,
+    log=tf.math.log,
+)
 
 
 class TensorFlowCallee(Callee):
     name = "tensorflow"
-    xp = tf
+    xp = _NAMESPACE
 
     def follows(self, x: Any) -> bool:
         x = dense(x)
@@ -102,19 +107,15 @@ class TensorFlowCallee(Callee):
     def adopt(self, results: list[Any]) -> list[Any]:
         values = [x.value if _is_keras_variable(x) else x for x in results]
         # The caller may write to a result, and reading a variable gives its own memory.
-        adopted = super().adopt(
+        return super().adopt(
             [tf.raw_ops.DeepCopy(x=x) if isinstance(x, tf.Variable) else dense(x) for x in values]
         )
-        for x, y in zip(values, adopted, strict=True):
-            if array_framework(x) != self.name:
-                _converted[id(y)] = y
-        return adopted
 
     def cast(self, x: Any, like: Any) -> Any:
         return x if x.dtype == like.dtype else tf.cast(x, like.dtype)
 
-    def peak(self, x: Any) -> Any:
-        return tf.reduce_max(abs(x))
+    def astype(self, x: Any, dtype: DType) -> Any:
+        return tf.cast(x, dtype.name)
 
     def flag(self) -> Any:
         return tf.constant(False)
@@ -128,6 +129,10 @@ class TensorFlowCallee(Callee):
 
     def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
         return _able_to_record()
+
+    def on_device(self, device: Device) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = tf.device(f"GPU:{device.index}")
+        return scope if tf.config.list_logical_devices("GPU") else nullcontext()
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
         if not signature.warns or signature.notes.get("checked"):
@@ -165,6 +170,7 @@ class TensorFlowCallee(Callee):
     ) -> Description:
         with self.scope(operands):
             survey = signature.notes["survey"] = _survey(signature, constants, operands)
+            signature.draws = signature.draws or survey.random_op is not None
             if survey.description:
                 self._warn(signature, survey.variables)
                 return survey.description
@@ -179,12 +185,6 @@ class TensorFlowCallee(Callee):
 
         def pull(of: Places, cotangents: Arrays) -> list[Any]:
             targets = pick(outputs, of)
-            if all(id(y) in _converted for y in targets):
-                raise NoDerivativeError(
-                    "cannot differentiate a result of a wrapped TensorFlow function that is no "
-                    "TensorFlow tensor: its tape has not seen how that was made. Compute it with "
-                    "TensorFlow's ops, or use dl.wrap(..., 'numpy', vjp=)."
-                )
             found = tape.gradient(targets, sources, list(map(self.cast, cotangents, targets)))
             pairs = zip(found, sources, strict=True)
             return [tf.zeros_like(x) if g is None else dense(g) for g, x in pairs]

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from dlbridge._capsule import to
 from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes
+from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import OutputError
-from dlbridge.gradients.programs import Call, Places, RunInfo, pick, place
+from dlbridge.gradients.programs import Places, pick, place
 from dlbridge.gradients.systems.base import Arrays, Pullback
 from dlbridge.gradients.systems.tensorflow.callee import dense, is_inexact
 from dlbridge.gradients.systems.tensorflow.private import is_for_xla, paused, tapes
-
-if TYPE_CHECKING:
-    pass
 
 
 def apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:

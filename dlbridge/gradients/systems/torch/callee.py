@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd import forward_ad
 
 from dlbridge._capsule import to
+from dlbridge.bridge import auditing
+from dlbridge.devices import Device
+from dlbridge.dtypes import DType
 from dlbridge.gradients.errors import FallBackToLoop, NoDerivativeError
 from dlbridge.gradients.programs import (
     Forward,
@@ -24,11 +29,12 @@ from dlbridge.gradients.programs import (
 )
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 from dlbridge.gradients.systems.self_tests import alone
-from dlbridge.gradients.systems.torch import guards, private
+from dlbridge.gradients.systems.torch import modules, private, recomputing, running, turns, watching
 from dlbridge.gradients.systems.torch.private import in_forward_mode, in_transform, is_zero_tensor
+from dlbridge.gradients.systems.torch.state import STATE_SPEC, Configuration
 
 if TYPE_CHECKING:
-    from dlbridge.gradients.signatures import Signature
+    from dlbridge.gradients.signatures import Options, Signature
 
 _FALSE = alone(lambda: torch.zeros((), dtype=torch.bool, device="cpu"))
 _dual_level = threading.Lock()
@@ -39,10 +45,12 @@ def is_inexact(x: Any) -> bool:
     return bool(x.is_floating_point() or x.is_complex())
 
 
-class _Scope:
-    """Gradients off, and out of inference mode, whose tensors cannot be recorded later."""
+class _Scope(recomputing.Recording):
+    """Gradients off, and out of inference mode, whose tensors cannot be recorded later. A graph
+    that is being recorded further up the stack has no part in this call."""
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Any:
+        super().__enter__()
         self.inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
         self.enabled = torch.is_grad_enabled()
         if self.inference:
@@ -53,6 +61,7 @@ class _Scope:
         if self.inference:
             self.inference.__exit__(*error)
         private.set_grad_enabled(self.enabled)
+        super().__exit__()
 
 
 def _followed(x: Any) -> Any:
@@ -63,7 +72,7 @@ def _followed(x: Any) -> Any:
 
 def _check_differentiable(gradients: Arrays) -> None:
     """`autograd.grad` skips the node that would raise, and takes the derivative for zero."""
-    if any(node.name() == "torch::autograd::Error" for node in guards.nodes(gradients)):
+    if any(map(private.error_node_test(), watching.nodes(gradients))):
         raise NoDerivativeError(
             "cannot differentiate the backward pass of a wrapped PyTorch function: it uses an "
             "autograd.Function that is once_differentiable. Write that backward in PyTorch ops."
@@ -73,28 +82,33 @@ def _check_differentiable(gradients: Arrays) -> None:
 def _stance(program: Program) -> AbstractContextManager[None]:
     """Only the function itself and its first gradient may use what `torch.compile` has made."""
     first = type(program.parent) is Replay if type(program) is Vjp else type(program) is Forward
-    return nullcontext() if first else guards.uncompiled
+    return nullcontext() if first else turns.uncompiled
 
 
 class TorchCallee(Callee):
     name = "torch"
     xp = torch
-    state_specs = (guards.STATE_SPEC,)
+    state_specs = (STATE_SPEC,)
 
     def receive(self, x: Any) -> Any:
-        return to(x, "torch", writable=False)  # guards holds the function to this
+        return to(x, "torch", writable=False)  # `running` holds the function to this
 
     def follows(self, x: Any) -> bool:
+        if in_forward_mode() and forward_ad.unpack_dual(x).tangent is not None:
+            return True
         return bool(x.requires_grad and torch.is_grad_enabled()) or in_transform()
 
     def adopt(self, results: list[Any]) -> list[Any]:
         for index in range(len(results)):
-            if isinstance(results[index], torch.Tensor) and guards.is_state(results, index):
-                results[index] = guards.own_copy(results[index])
+            if isinstance(results[index], torch.Tensor) and watching.is_state(results, index):
+                results[index] = watching.own_copy(results[index])
         return super().adopt(results)
 
     def cast(self, x: Any, like: Any) -> Any:
         return x if x.dtype is like.dtype else x.to(like.dtype)
+
+    def astype(self, x: Any, dtype: DType) -> Any:
+        return x.to(getattr(torch, dtype.name))
 
     def is_set(self, flags: Any) -> bool:
         return flags is not _FALSE and bool(flags.any())
@@ -108,18 +122,56 @@ class TorchCallee(Callee):
         return super().any_drifted((new.detach(), old.detach()) for new, old in pairs)
 
     def scope(self, operands: Arrays) -> AbstractContextManager[Any]:
-        return _Scope()
+        return _Scope(nested=False)
+
+    def on_device(self, device: Device) -> AbstractContextManager[Any]:
+        stack = ExitStack()
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device.index))
+        # PyTorch's own backward thread would see neither this call's turn nor an open audit.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        return stack
+
+    def settings(self, signature: Signature) -> Configuration:
+        with turns.taken():  # another thread may be running a module in a pinned mode
+            return running.history_of(signature).present()
+
+    def as_traced(self, settings: Configuration) -> AbstractContextManager[Any]:
+        return settings.settings.applied()
+
+    def check_settings(self, signature: Signature, settings: Configuration) -> None:
+        if signature.options.training is not None or not settings.modules:
+            return
+        with turns.taken():
+            same = settings.has_same_modes()
+        if not same:
+            warnings.warn(
+                f"{signature.title} was traced in another mode than it is in now. Compiled code "
+                "runs a module in the mode that it has at that time, whatever train() or eval() "
+                "said during the trace. Pin the mode with training=True or training=False.",
+                RuntimeWarning,
+                stacklevel=auditing.caller()[2],
+            )
+
+    def call_directly(self, options: Options, args: Any, kwargs: Any) -> Any:
+        if options.training is None:
+            return options.function(*args, **kwargs)
+        with (
+            turns.taken(),
+            modules.pinned(modules.CalledModules(options.function), options.training),
+        ):
+            return options.function(*args, **kwargs)
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
-        return guards.first_run(signature, constants, operands)
+        return running.first_run(signature, constants, operands)
 
     def rerun(
         self, signature: Signature, constants: Arrays, operands: Arrays, state: Arrays
     ) -> list[Any]:
-        return guards.rerun(signature, constants, operands, state[0])[0]
+        return running.rerun(signature, constants, operands, state[0])[0]
 
     def trial_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
-        return guards.rerun(signature, constants, operands, None)
+        return running.trial_run(signature, constants, operands)
 
     def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
         with _stance(program):
@@ -129,12 +181,43 @@ class TorchCallee(Callee):
     def keep(self, program: Program, constants: Arrays, operands: Arrays, wrt: Places) -> Recorded:
         with _stance(program):
             outputs, structure, pullback = super().keep(program, constants, operands, wrt)
-        return [x.detach() for x in outputs], structure, pullback
+        outputs = [x.detach() for x in outputs]
+        history = running.history_of(program.signature)
+        if history.has_buffers:
+            pullback = pullback._replace(
+                apply=partial(
+                    self._pull_or_replay, program, constants, [*operands, *outputs], wrt, pullback
+                )
+            )
+        return list(outputs), structure, pullback
+
+    def _pull_or_replay(
+        self,
+        program: Program,
+        constants: Arrays,
+        residuals: Arrays,
+        wrt: Places,
+        pullback: Pullback,
+        of: Places,
+        cotangents: Arrays,
+    ) -> list[Any]:
+        """A graph reads the modules' own buffers, which a later call may have updated."""
+        if not running.history_of(program.signature).is_stale(residuals[-1]):
+            try:
+                return pullback.apply(of, cotangents)
+            except RuntimeError as error:
+                if "inplace operation" not in str(error):
+                    raise
+        vjp = program.replay.derive(Vjp, wrt, of)
+        *gradients, flag = self.run(vjp, constants, [*residuals, *cotangents])[0]
+        if self.is_set(flag):
+            raise program.signature.drift_error()
+        return gradients
 
     def record(self, function: Function, operands: Arrays, wrt: Places) -> Recorded:
         if in_transform():
             return self._record_in_transform(function, operands, wrt)
-        with torch.enable_grad():
+        with torch.enable_grad(), recomputing.Recording() as recording:
             sources = [_followed(x) for x in pick(operands, wrt)]
             outputs, structure = function(*place(sources, wrt, operands))
 
@@ -142,10 +225,12 @@ class TorchCallee(Callee):
             pairs = zip(pick(outputs, of), cotangents, strict=True)
             live = [(y, self.cast(cotangent, y)) for y, cotangent in pairs if y.requires_grad]
             nested = torch.is_grad_enabled()
-            found = [None] * len(sources)
+            found: Arrays = [None] * len(sources)
             if live:
                 targets, seeds = zip(*live, strict=True)
-                found = private.grad()(targets, seeds, tuple(sources), nested)
+                backward = partial(_backward, targets, seeds, tuple(sources), nested)
+                setups = recording.setups
+                found = recomputing.run_backward(setups, backward) if setups else backward()
             gradients = list(map(_dense, found, sources))
             if nested:
                 _check_differentiable(gradients)
@@ -175,9 +260,10 @@ class TorchCallee(Callee):
         if in_transform() or in_forward_mode() or not _dual_level.acquire(False):
             return super().jvp(function, operands, wrt, of, tangents)
         try:
-            with forward_ad.dual_level():
+            # With gradients on, PyTorch refuses `.numpy()`, which would drop a tangent unnoticed.
+            with forward_ad.dual_level(), torch.enable_grad():
                 pairs = zip(pick(operands, wrt), tangents, strict=True)
-                duals = [forward_ad.make_dual(x, self.cast(tangent, x)) for x, tangent in pairs]
+                duals = [forward_ad.make_dual(_followed(x), self.cast(t, x)) for x, t in pairs]
                 outputs, _ = function(*place(duals, wrt, operands))
                 pushed = [forward_ad.unpack_dual(y) for y in pick(outputs, of)]
         finally:
@@ -198,15 +284,25 @@ class TorchCallee(Callee):
         # takes them all, and raises again whatever else went wrong.
         if not program.notes.get("loops"):
             try:
-                with guards.Buffers(program.signature) as buffers:
+                with turns.taken(), modules.Undo(program.signature.notes) as undo:
                     outputs = torch.vmap(row, randomness="error")(*pick(operands, mapped))
-                    buffers.accept()
+                    undo.accept()
                 return outputs, structures[0]
             except Warning:
                 raise
             except Exception:
                 program.notes["loops"] = True
         return super().vmap(program, function, operands, mapped)
+
+
+def _backward(targets: Arrays, seeds: Arrays, sources: Arrays, nested: bool) -> list[Any]:
+    """A backward pass that calls `backward` itself, as reversible layers do, leaves its share of
+    the gradients in `.grad`."""
+    found = list(private.grad()(targets, seeds, sources, nested))
+    for index, x in enumerate(sources):
+        if x.is_leaf and x.grad is not None:
+            found[index], x.grad = _dense(found[index], x) + x.grad, None
+    return found
 
 
 def _dense(derivative: Any, like: Any) -> Any:

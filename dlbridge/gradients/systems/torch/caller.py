@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dlbridge.gradients import sharing
+from dlbridge.gradients.calls import Call, RunInfo, overwritten_error
 from dlbridge.gradients.errors import NoDerivativeError
-from dlbridge.gradients.programs import (
-    Call,
-    RunInfo,
-    overwritten_error,
-    pick,
-    place,
-)
-from dlbridge.gradients.systems.base import Arrays
-from dlbridge.gradients.systems.torch import guards, private
+from dlbridge.gradients.programs import pick, place
+from dlbridge.gradients.systems.base import Arrays, Pullback
+from dlbridge.gradients.systems.torch import private, turns
 from dlbridge.gradients.systems.torch.callee import is_inexact
 from dlbridge.gradients.systems.torch.private import in_forward_mode, in_transform, is_zero_tensor
 
-if TYPE_CHECKING:
-    pass
+_HALVES = torch.float16, torch.bfloat16
+_NAMES_A_HALF = re.compile("float16|half|bf16|f16", re.IGNORECASE)
 
 
 def apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
+    if not (call.program.is_forward and _has_autocast_halves(operands)):
+        return _apply(call, operands, run_info)
+    # Autocast has left some tensors in half precision, and counts on each op to cope. A function
+    # that cannot is given float32, as autocast does for the ops whose dtypes must match.
+    notes = call.program.signature.notes
+    if not notes.get("promotes"):
+        try:
+            return _apply(call, operands, run_info)
+        except Exception as error:
+            if not _NAMES_A_HALF.search(str(error)):
+                raise
+    promoted = [x.float() if x.dtype in _HALVES else x for x in operands]
+    outputs = _apply(call, promoted, run_info)
+    notes["promotes"] = True
+    return outputs
+
+
+def _has_autocast_halves(operands: Arrays) -> bool:
+    halves = [x for x in operands if x.dtype in _HALVES]
+    kinds = {x.device.type for x in halves}
+    return any(
+        torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) for kind in kinds
+    )
+
+
+def _apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
     if in_transform():
         return list(_InTransform.apply(call, run_info, *operands))
     if torch.is_grad_enabled() and call.program.is_forward and private.COUNTS_WRITES:
@@ -43,7 +65,7 @@ def _forward(call: Call, run_info: RunInfo, operands: Arrays) -> tuple[Any, ...]
 
         return staged(call, operands)
     tensors = [_readable(x) for x in operands]
-    with guards.turn_given_up():
+    with turns.given_up():
         return tuple(sharing.unaliased(call.run(tensors, run_info), tensors, "torch"))
 
 
@@ -61,38 +83,57 @@ def _readable(x: Any) -> Any:
     return torch.zeros_like(x) if is_zero_tensor(x) else x.detach() if x.requires_grad else x
 
 
+class _Kept(NamedTuple):
+    """The callee's own record of a call."""
+
+    pullback: Pullback
+    watched: list[tuple[Any, int]]
+    """The operands and the outputs, with their versions. Those are ours to check: with
+    saved-tensor hooks, PyTorch does not."""
+
+
 def _set_up(ctx: Any, call: Call, run_info: RunInfo, operands: Arrays, outputs: Arrays) -> None:
-    ctx.call, ctx.wrt, ctx.pullback = call, run_info.wrt, run_info.pullback
+    ctx.call, ctx.wrt, ctx.kept = call, run_info.wrt, None
     ctx.of = tuple([index for index, y in enumerate(outputs) if is_inexact(y)])
+    ctx.count, ctx.width, ctx.is_carried = len(operands), len(outputs), False
     ctx.set_materialize_grads(False)
     if run_info.pullback is None:
         saved = call.residuals(operands, outputs)
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
     else:
-        # The outputs are not saved, since writing to one is harmless unless the pullback reads
-        # it. The versions are ours to check: with saved-tensor hooks, PyTorch does not.
-        ctx.save_for_backward(*operands)
-        ctx.save_for_forward(*operands)
-        ctx.watched = [(x.detach(), x._version) for x in (*operands, *outputs)]
-    ctx.count, ctx.width = len(operands), len(outputs)
+        # The outputs are not saved, since writing to one is harmless unless the pullback reads it.
+        saved = list(operands)
+        kept = _Kept(run_info.pullback, [(x.detach(), x._version) for x in (*operands, *outputs)])
+        if private.in_checkpoint():  # which frees and remakes only what a saved tensor holds
+            saved.append(torch.empty(1, device="cpu"))
+            saved[-1].untyped_storage().dlbridge_kept, ctx.is_carried = kept, True
+        else:
+            ctx.kept = kept
+    ctx.save_for_backward(*saved)
+    ctx.save_for_forward(*saved)
 
 
-def _overwritten(ctx: Any) -> Iterator[int]:
+def _saved(ctx: Any) -> tuple[Arrays, _Kept | None]:
+    saved = ctx.saved_tensors
+    if ctx.is_carried:
+        return saved[:-1], saved[-1].untyped_storage().dlbridge_kept
+    return saved, ctx.kept
+
+
+def _overwritten(ctx: Any, kept: _Kept) -> Iterator[int]:
     """The outputs that have been written to since the call."""
-    for index, (x, version) in enumerate(ctx.watched):
+    for index, (x, version) in enumerate(kept.watched):
         if x._version != version:
             if index < ctx.count:
                 raise overwritten_error(ctx.call, "an argument")
             yield index - ctx.count
 
 
-def _residuals(ctx: Any, saved: Arrays) -> list[Any]:
-    if ctx.pullback is None:
+def _residuals(ctx: Any, saved: Arrays, kept: _Kept | None) -> list[Any]:
+    if kept is None:
         return [*saved[: ctx.count], *[y.detach() for y in saved[ctx.count :]]]
-    if list(_overwritten(ctx)):
+    if list(_overwritten(ctx, kept)):
         raise overwritten_error(ctx.call, "a result")
-    return [*saved, *[y for y, _ in ctx.watched[ctx.count :]]]
+    return [*saved, *[y for y, _ in kept.watched[ctx.count :]]]
 
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
@@ -100,24 +141,24 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         from dlbridge.gradients.systems.torch.custom_op import untraced
 
         return untraced(_backward, ctx, *cotangents)  # type: ignore[no-any-return]
-    saved = ctx.saved_tensors
+    saved, kept = _saved(ctx)
     of = tuple([index for index in ctx.of if cotangents[index] is not None])
     wrt = ctx.wrt or tuple(i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
     nothing = [None] * ctx.count
     if not (of and wrt):
         return None, None, *nothing
-    seeds = pick(cotangents, of)
-    if ctx.pullback is None or _is_followed(seeds):
-        gradients = apply(ctx.call.vjp(wrt, of), [*_residuals(ctx, saved), *seeds], RunInfo())
+    seeds = [x if x.layout is torch.strided else x.to_dense() for x in pick(cotangents, of)]
+    if kept is None or _is_followed(seeds):
+        gradients = apply(ctx.call.vjp(wrt, of), [*_residuals(ctx, saved, kept), *seeds], RunInfo())
     else:
-        if any(ctx.pullback.reads(index) for index in _overwritten(ctx)):
+        if any(kept.pullback.reads(index) for index in _overwritten(ctx, kept)):
             raise overwritten_error(ctx.call, "a result")
         seeds = [_readable(x) for x in seeds]
-        with guards.turn_given_up():
-            pulled = ctx.call.pull(ctx.pullback, of, seeds)
-            gradients = sharing.unaliased(pulled, [*seeds, *[x for x, _ in ctx.watched]], "torch")
-    if ctx.pullback is not None and not private.keeps_graph():
-        ctx.pullback = ctx.watched = None  # as PyTorch frees what was saved
+        with turns.given_up():
+            pulled = ctx.call.pull(kept.pullback, of, seeds)
+            gradients = sharing.unaliased(pulled, [*seeds, *[x for x, _ in kept.watched]], "torch")
+    if kept is not None and not private.keeps_graph():
+        ctx.kept = None  # as PyTorch frees what was saved
     return None, None, *place(gradients, wrt, nothing)
 
 
@@ -132,7 +173,7 @@ def _is_followed(cotangents: Arrays) -> bool:
 
 
 def _jvp(ctx: Any, _call: None, _run_info: None, *tangents: Any) -> tuple[Any, ...]:
-    residuals = _residuals(ctx, ctx.saved_tensors)
+    residuals = _residuals(ctx, *_saved(ctx))
     wrt = tuple(i for i, t in enumerate(tangents) if t is not None and is_inexact(t))
     pushed = apply(ctx.call.jvp(wrt, ctx.of), [*residuals, *pick(tangents, wrt)], RunInfo())
     return tuple(place(pushed, ctx.of, [None] * ctx.width))

@@ -12,9 +12,9 @@ from dlbridge import dtypes
 from dlbridge._capsule import to
 from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes, sharing
-from dlbridge.gradients.programs import Call
+from dlbridge.gradients.calls import Call
 from dlbridge.gradients.shapes import Spec
-from dlbridge.gradients.systems.torch import guards, private
+from dlbridge.gradients.systems.torch import private, turns
 
 calls: dict[str, Call] = {}
 """What the graphs' keys stand for. PyTorch does not tell when it drops a graph, so these stay."""
@@ -47,7 +47,7 @@ def _operator(key: str, operands: list[Any], *layout: list[int]) -> list[Any]:
         )
     operands = [x.detach() for x in operands]
     expected = _unpacked(*layout)
-    with guards.turn_given_up():
+    with turns.given_up():
         outputs = sharing.unaliased(calls[key].run_traced(operands, expected), operands, "torch")
     return [
         to(y, "torch", contiguous=True, dtype=spec.dtype, device=operands[0].device)

@@ -14,8 +14,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from dlbridge.gradients import systems, trees
+from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.dispatching import Dispatcher
-from dlbridge.gradients.programs import Call, RunInfo
 from dlbridge.gradients.systems.torch.custom_op import calls, key_of, untraced
 from dlbridge.gradients.trees import Structure, is_opaque
 
@@ -73,7 +73,8 @@ def call_while_compiling(dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
         return untraced(dispatcher, args, kwargs)
     if dispatcher.options.callee.name == "torch":
         trees.flatten((args, kwargs), is_opaque, leaves)
-        if not any(_is_foreign(x) for x in leaves):
+        is_plain = dispatcher.options.training is None and dispatcher.options.integers is None
+        if is_plain and not any(_is_foreign(x) for x in leaves):
             return dispatcher.options.function(*args, **kwargs)
         return untraced(dispatcher, args, kwargs)
     structure = trees.flatten(_specialized((args, kwargs)), is_opaque, leaves)

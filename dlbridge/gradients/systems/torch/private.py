@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,9 @@ def _under_vmap(question: Callable[[], bool]) -> bool:
 
 
 # Transforms.
+
+unwrap: Callable[[Any], Any] = torch.func.debug_unwrap
+"""Public, but only for looking: nothing that it gives may flow into a result."""
 
 
 class _WithoutSetup(torch.autograd.Function):  # type: ignore[misc]
@@ -187,6 +191,88 @@ def _counts_writes() -> bool:
 
 COUNTS_WRITES = passes_alone(_counts_writes)
 """Whether `Tensor._version` can be used."""
+
+
+def _leaf_of(node: Any) -> Any:
+    return getattr(node, "variable", None)
+
+
+def _finds_leaves(leaf_of: Callable[[Any], Any]) -> bool:
+    with torch.enable_grad():
+        node = ((x := _one().requires_grad_()) * 2).grad_fn
+    return leaf_of(node) is None and leaf_of(node.next_functions[0][0]) is x
+
+
+def _refuse_to_find_leaves(node: Any) -> None:
+    raise missing("look for captured parameters", torch, "AccumulateGrad.variable")
+
+
+leaf_of: Callable[[Any], Any] = checked(lambda: _leaf_of, _finds_leaves, _refuse_to_find_leaves)
+"""The tensor whose gradient a node accumulates, if it is such a node."""
+
+
+class _Once(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Any) -> Any:
+        return x * 2
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, cotangent: Any) -> Any:
+        return cotangent * 2
+
+
+def _is_error_node(node: Any) -> bool:
+    return bool(node.name() == "torch::autograd::Error")
+
+
+def _finds_error_nodes() -> bool:
+    with torch.enable_grad():
+        x, seed = _one().requires_grad_(), _one().requires_grad_()
+        (once,), (twice,) = [grad()((y,), (seed,), (x,), True) for y in (_Once.apply(x), x * x)]
+    return _is_error_node(once.grad_fn) and not _is_error_node(twice.grad_fn)
+
+
+@cache
+def error_node_test() -> Callable[[Any], bool]:
+    """Tells the node that stands for a `once_differentiable` backward. Tested as `grad` is."""
+    if not passes(_finds_error_nodes):
+        feature = "take a higher derivative of a PyTorch function"
+        raise missing(feature, torch, "name for a once-differentiable node")
+    return _is_error_node
+
+
+def _top_pack_hook() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def _sees_hooks(top: Callable[[], Any]) -> bool:
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        inside = top()
+    return inside is abs and top() is None
+
+
+_pack_hook: Callable[[], Any] = checked(lambda: _top_pack_hook, _sees_hooks, lambda: None)
+
+
+def in_checkpoint() -> bool:
+    """Whether saved tensors are dropped and made again. A wrong "no" only costs memory."""
+    return getattr(_pack_hook(), "__module__", None) == "torch.utils.checkpoint"
+
+
+def _starts_checkpoints(start: Any) -> bool:
+    """Read from the code, since running a checkpoint would import the compiler."""
+    caller = inspect.unwrap(import_module("torch.utils.checkpoint").checkpoint)
+    takes_function = next(iter(inspect.signature(start).parameters)) == "fn"
+    return takes_function and start.__name__ in caller.__code__.co_names
+
+
+checkpoint_start: Any = checked(
+    lambda: import_module("torch.utils.checkpoint")._checkpoint_without_reentrant_generator,
+    _starts_checkpoints,
+    None,
+)
 
 
 # Dispatch modes.

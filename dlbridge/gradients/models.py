@@ -1,0 +1,275 @@
+"""Flax NNX, Equinox and Keras models as pure functions, for `as_module`.
+
+A library is recognised in `sys.modules`: whoever has one of its models has imported it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
+from dlbridge.gradients.errors import GradientError
+from dlbridge.gradients.systems import array_framework
+from dlbridge.gradients.systems.base import Traceable
+
+Path = tuple[Any, ...]
+Named = dict[Path, Any]
+
+
+def is_key(x: Any) -> bool:
+    return array_framework(x) == "jax" and str(x.dtype).startswith("key<")
+
+
+def _jax_key(words: Any) -> Any:
+    import jax
+
+    if words is None:
+        return None
+    return jax.random.wrap_key_data(words.astype("uint32"), impl="threefry2x32")
+
+
+class _WithJaxKey:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.__name__ = function, getattr(function, "__name__", "the function")
+
+    def __call__(
+        self, parameters: Any, state: Any, words: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return self.function(parameters, state, _jax_key(words), *args, **kwargs)
+
+
+class _JittedWithJaxKey(_WithJaxKey, Traceable):
+    pass
+
+
+def with_jax_key(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, taking two integers in place of its key."""
+    import jax
+
+    return (_JittedWithJaxKey if isinstance(function, jax.stages.Wrapped) else _WithJaxKey)(
+        function
+    )
+
+
+def _nested(named: Named) -> dict[Any, Any]:
+    tree: dict[Any, Any] = {}
+    for (*steps, last), value in named.items():
+        functools.reduce(lambda node, step: node.setdefault(step, {}), steps, tree)[last] = value
+    return tree
+
+
+def _at(tree: Any, path: Path) -> Any:
+    return functools.reduce(lambda node, step: node[step], path, tree)
+
+
+def _changed(new: Iterable[tuple[Path, Any]], state: Any) -> Named:
+    return {path: value for path, value in new if value is not _at(state, path)}
+
+
+class Model(Traceable):
+    """Called as `model(parameters, state, key, training, *args, **kwargs)`, with dicts nested by
+    the model's own names. It gives the result, and by its path each part of the state that changed.
+    """
+
+    __name__: str
+    framework = "jax"
+    takes_key: bool
+
+    def __call__(
+        self, parameters: Any, state: Any, key: Any, training: bool, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Named]:
+        raise NotImplementedError
+
+    def as_given(self, parameters: Any) -> Any:
+        """The parameters in the form that the model's library takes back."""
+        return parameters
+
+    def _no_key_error(self) -> GradientError:
+        return GradientError(
+            f"{self.__name__} draws random numbers, which torch.vmap forbids by default. Pass it "
+            "randomness='different' or 'same', or call eval()."
+        )
+
+
+def _with_paths(tree: Any, is_leaf: Any = None) -> tuple[Named, Any]:
+    import jax
+
+    pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf)
+    return {tuple(map(_step, path)): leaf for path, leaf in pairs}, treedef
+
+
+def _step(entry: Any) -> Any:
+    return next(getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name))
+
+
+class _Nnx(Model):
+    def take(self, model: Any) -> tuple[Named, Named]:
+        import jax
+        from flax import nnx
+
+        self._graphs = {}
+        for training in (True, False):
+            twin = nnx.clone(model)
+            (twin.train if training else twin.eval)()
+            self._graphs[training] = nnx.graphdef(twin)
+        self._treedef = jax.tree.structure(nnx.state(model))
+        parameters, state = {}, {}
+        self._roles: list[tuple[Path, str, Any]] = []
+        for path, variable, leaf in self._leaves(model):
+            if is_key(leaf):
+                self._roles.append((path, "key", leaf.shape))
+            elif isinstance(variable, nnx.RngCount):
+                self._roles.append((path, "count", leaf * 0))
+            elif not array_framework(leaf):
+                self._roles.append((path, "fixed", leaf))
+            elif isinstance(variable, nnx.Param):
+                self._roles.append((path, "parameter", None))
+                parameters[path] = leaf
+            else:
+                self._roles.append((path, "state", None))
+                state[path] = leaf
+        self.takes_key = any(role == "key" for _, role, _ in self._roles)
+        return parameters, state
+
+    @staticmethod
+    def _leaves(model: Any) -> list[tuple[Path, Any, Any]]:
+        from flax import nnx
+
+        variables, _ = _with_paths(nnx.state(model), lambda x: isinstance(x, nnx.Variable))
+        return [  # the first step inside a variable is "value"
+            ((*path, *inner[1:]), variable, leaf)
+            for path, variable in variables.items()
+            for inner, leaf in _with_paths(variable)[0].items()
+        ]
+
+    def __call__(
+        self, parameters: Any, state: Any, key: Any, training: bool, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Named]:
+        import jax
+        from flax import nnx
+
+        root = jax.random.key(0) if key is None else _jax_key(key)
+        trees, given = {"parameter": parameters, "state": state}, {}
+        for index, (path, role, detail) in enumerate(self._roles):
+            if role == "key":
+                given[path] = jax.random.split(jax.random.fold_in(root, index), detail)
+            else:
+                given[path] = _at(trees[role], path) if role in trees else detail
+        model = nnx.merge(self._graphs[training], self._treedef.unflatten(given.values()))
+        result = model(*args, **kwargs)
+        after = {path: leaf for path, _, leaf in self._leaves(model)}
+        changed = [(path, role) for path, role, _ in self._roles if after[path] is not given[path]]
+        if key is None and any(role == "count" for _, role in changed):
+            raise self._no_key_error()
+        return result, {path: after[path] for path, role in changed if role == "state"}
+
+
+class _Equinox(Model):
+    """It is called as it would be in JAX: on one example, with `key=` and `state=` if it has them."""
+
+    def take(self, model: Any, state: Any) -> tuple[Named, Named]:
+        leaves, self._treedef = _with_paths(model)
+        parameters = {path: x for path, x in leaves.items() if array_framework(x)}
+        self._fixed = {path: None if path in parameters else x for path, x in leaves.items()}
+        self.takes_key = "key" in inspect.signature(model.__call__).parameters
+        buffers, self._state_treedef = _with_paths(state)
+        self._state_paths = [("state", *path) for path in buffers] if state is not None else None
+        return parameters, {("state", *path): x for path, x in buffers.items()}
+
+    def as_given(self, parameters: Any) -> Any:
+        leaves = [_at(parameters, path) if x is None else x for path, x in self._fixed.items()]
+        return self._treedef.unflatten(leaves)
+
+    def __call__(
+        self, parameters: Any, state: Any, key: Any, training: bool, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Named]:
+        import equinox
+        import jax
+
+        model = equinox.nn.inference_mode(self.as_given(parameters), not training)
+        if self.takes_key:
+            kwargs = {"key": _jax_key(key), **kwargs}
+        if self._state_paths is None:
+            return model(*args, **kwargs), {}
+        before = self._state_treedef.unflatten([_at(state, path) for path in self._state_paths])
+        result, after = model(*args, state=before, **kwargs)
+        return result, _changed(zip(self._state_paths, jax.tree.leaves(after), strict=True), state)
+
+
+class _Keras(Model):
+    def take(self, model: Any) -> tuple[Named, Named]:
+        import keras
+
+        if not model.built:
+            raise ArgumentError(
+                f"{self.__name__} has no weights yet. Call it once, or build it, before as_module."
+            )
+        self.framework, self._model = keras.backend.backend(), model
+        if self.framework not in ("jax", "tensorflow"):
+            raise ArgumentError(
+                f"as_module needs Keras on JAX or TensorFlow, and its backend is {self.framework}. "
+                "On PyTorch, a Keras model is a torch.nn.Module already."
+            )
+        paths: dict[int, Path] = {}
+        for variable in model.weights:
+            path = tuple(variable.path.split("/"))
+            while path in paths.values():
+                path = (*path[:-1], f"{path[-1]}_")
+            paths[id(variable)] = path
+        self._trained = [paths[id(x)] for x in model.trainable_variables]
+        # The variables that are no weights are the seeds of dropout and the like, and metrics.
+        self._others = [paths.get(id(x)) for x in model.non_trainable_variables]
+        self._seeds = [x.name == "seed_generator_state" for x in model.non_trainable_variables]
+        self.takes_key = any(self._seeds)
+        values = {paths[id(x)]: x.value for x in model.weights}
+        return {path: values.pop(path) for path in self._trained}, values
+
+    def __call__(
+        self, parameters: Any, state: Any, key: Any, training: bool, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Named]:
+        import keras
+
+        if key is None and self.takes_key and training:
+            raise self._no_key_error()
+        others = []
+        for index, (path, x) in enumerate(
+            zip(self._others, self._model.non_trainable_variables, strict=True)
+        ):
+            if self._seeds[index] and key is not None:
+                others.append(keras.ops.cast(keras.ops.bitwise_xor(key, index), x.dtype))
+            else:
+                others.append(x.value if path is None else _at(state, path))
+        trained = [_at(parameters, path) for path in self._trained]
+        kwargs = {"training": training, **kwargs}
+        result, after = self._model.stateless_call(trained, others, *args, **kwargs)
+        pairs = zip(self._others, after, strict=True)
+        return result, _changed([(path, x) for path, x in pairs if path is not None], state)
+
+
+def _is_instance(x: Any, module: str, name: str) -> bool:
+    return sys.modules.get(module) is not None and isinstance(x, getattr(sys.modules[module], name))
+
+
+def taken_apart(model: Any, state: Any) -> tuple[Model, Any, Any]:
+    """A model's function, parameters and state."""
+    function: Any
+    if _is_instance(model, "equinox", "Module"):
+        function, arguments = _Equinox(), [model, state]
+    elif _is_instance(model, "flax.nnx", "Module"):
+        function, arguments = _Nnx(), [model]
+    elif _is_instance(model, "keras", "Layer"):
+        function, arguments = _Keras(), [model]
+    else:
+        raise ArgumentTypeError(
+            f"as_module takes a Flax NNX, Equinox or Keras model, not {a_type(model)}. For a "
+            "function, write dl.as_module(function, parameters, framework)."
+        )
+    if state is not None and len(arguments) == 1:
+        raise ArgumentError(f"{a_type(model)} holds its own state. Leave out state=.")
+    function.__name__ = type(model).__name__
+    parameters, buffers = function.take(*arguments)
+    return function, _nested(parameters), _nested(buffers)

@@ -1,0 +1,205 @@
+"""The modules that a PyTorch function calls: finding them, and holding their modes and buffers."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from dlbridge.gradients.systems.torch import private
+
+
+def owner_of(function: Any) -> Any:
+    """The module that a function is, is a method of, or was made from by `as_function`."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    candidates = function, getattr(function, "__self__", None), getattr(function, "module", None)
+    return next((x for x in candidates if isinstance(x, torch.nn.Module)), None)
+
+
+class CalledModules:
+    """The modules that one function has been seen to call, with their submodules."""
+
+    def __init__(self, function: Any) -> None:
+        self.owner = owner_of(function)
+        self._roots = [] if self.owner is None else [weakref.ref(self.owner)]
+
+    def add(self, module: Any) -> None:
+        self._roots = [*[root for root in self._roots if root() is not None], weakref.ref(module)]
+
+    def roots(self) -> list[Any]:
+        return [module for root in self._roots if (module := root()) is not None]
+
+    def all(self) -> list[Any]:
+        return list({id(x): x for root in self.roots() for x in root.modules()}.values())
+
+
+@contextmanager
+def on_entry(action: Callable[[Any], None]) -> Iterator[None]:
+    """Acts on each module that this thread is about to call."""
+    thread = threading.get_ident()
+
+    def hook(module: Any, args: Any) -> None:
+        if threading.get_ident() == thread:
+            action(module)
+
+    with register_module_forward_pre_hook(hook):
+        yield
+
+
+# Modes.
+
+
+def modes_of(modules: Iterable[Any]) -> tuple[bool, ...]:
+    return tuple([module.training for module in modules])
+
+
+def set_modes(modules: Iterable[Any], modes: Iterable[bool]) -> None:
+    for module, mode in zip(modules, modes, strict=True):
+        if module.training != mode:
+            module.training = mode
+
+
+@contextmanager
+def _in_mode(root: Any, training: bool) -> Iterator[None]:
+    """By `train`, which a module may override, for example to keep its batch norms frozen."""
+    modules = list(root.modules())
+    before = modes_of(modules)
+    if all(mode == training for mode in before):
+        yield
+        return
+    root.train(training)
+    try:
+        yield
+    finally:
+        root.train(before[0])
+        set_modes(modules, before)
+
+
+@contextmanager
+def pinned(called: CalledModules, training: bool) -> Iterator[None]:
+    """Holds a function's module in one mode. If it has none, holds each module that it calls."""
+    with ExitStack() as stack:
+        covered: set[int] = set()
+
+        def pin(module: Any) -> None:
+            if id(module) not in covered:
+                covered.update(map(id, module.modules()))
+                stack.enter_context(_in_mode(module, training))
+
+        for root in called.roots():
+            pin(root)
+        if called.owner is None:
+            stack.enter_context(on_entry(pin))
+        yield
+
+
+# Buffers.
+
+
+class SavedBuffer(NamedTuple):
+    module: Any
+    name: str
+    value: Any
+    """A copy that nothing writes to."""
+
+
+def buffers_of(modules: Iterable[Any]) -> list[tuple[Any, str, Any]]:
+    return [
+        (module, name, buffer)
+        for module in modules
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if has_values(buffer)
+    ]
+
+
+def has_values(buffer: Any) -> bool:
+    """Whether it can be copied and compared."""
+    return buffer.layout is torch.strided and not (
+        buffer.is_meta or torch.nn.parameter.is_lazy(buffer)
+    )
+
+
+def snapshot(x: Any) -> Any:
+    with private.outside_transforms():
+        return private.unwrap(x).detach().clone()
+
+
+def is_unchanged(x: Any, old: Any) -> bool:
+    """By value, since neither batch norm nor a write through `.data` counts as a new version."""
+    with private.outside_transforms():
+        x = private.unwrap(x)
+        return (x.dtype, x.device) == (old.dtype, old.device) and bool(torch.equal(x, old))
+
+
+def is_same(x: Any, other: Any) -> bool:
+    """For two tensors that a transform may have wrapped, in dtypes that may differ."""
+    return is_unchanged(x.to(other.dtype), private.unwrap(other))
+
+
+@contextmanager
+def substituted(saved: Sequence[SavedBuffer]) -> Iterator[None]:
+    """Gives modules copies of their earlier buffers, which they are free to update."""
+    own = [getattr(module, name) for module, name, _ in saved]
+    copies = {id(value): value.clone() for _, _, value in saved}  # tied buffers stay tied
+    try:
+        for module, name, value in saved:
+            setattr(module, name, copies[id(value)])
+        yield
+    finally:
+        for (module, name, _), buffer in zip(saved, own, strict=True):
+            setattr(module, name, buffer)
+
+
+class Undo:
+    """Undoes what a block does to buffers and running statistics, unless it is accepted."""
+
+    def __init__(self, notes: dict[Any, Any], exempt: Iterable[Any] = ()) -> None:
+        self._notes = notes
+        self._seen = {id(module): module for module in exempt}
+        self._buffers: list[tuple[Any, str, Any, Any]] = []
+        self._statistics: dict[int, tuple[Any, Any]] = {}
+
+    def __enter__(self) -> Undo:
+        self._hook = on_entry(self.add_module)
+        self._hook.__enter__()
+        for x in list(self._notes["statistics"].values()) if "statistics" in self._notes else ():
+            self.add_statistic(x)
+        return self
+
+    def add_module(self, root: Any) -> None:
+        if id(root) not in self._seen:
+            modules = [module for module in root.modules() if id(module) not in self._seen]
+            self._seen.update((id(module), module) for module in modules)
+            self._buffers += [(*entry, snapshot(entry[2])) for entry in buffers_of(modules)]
+
+    def add_statistic(self, x: Any) -> None:
+        """For a tensor that was passed to batch norm, which need not be any module's buffer."""
+        if id(x) not in self._statistics:
+            self._notes.setdefault("statistics", weakref.WeakValueDictionary())[id(x)] = x
+            self._statistics[id(x)] = x, snapshot(x)
+
+    def accept(self) -> None:
+        self._buffers.clear()
+        self._statistics.clear()
+
+    def __exit__(self, *error: object) -> None:
+        self._hook.__exit__(None, None, None)
+        for x, old in self._statistics.values():
+            _restore(x, old)
+        for module, name, buffer, old in self._buffers:
+            if getattr(module, name, None) is not buffer:
+                setattr(module, name, buffer)
+            _restore(buffer, old)
+
+
+def _restore(x: Any, old: Any) -> None:
+    if x.shape == old.shape and not is_unchanged(x, old):
+        with private.outside_transforms():
+            private.unwrap(x).data.copy_(old)  # .data: a graph may have saved this version

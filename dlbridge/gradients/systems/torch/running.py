@@ -1,0 +1,188 @@
+"""Running a PyTorch function, which may write to its arguments, draw random numbers, update
+buffers and use parameters of its own, as if it did none of that twice or to the caller's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dlbridge.gradients import shapes, sharing
+from dlbridge.gradients.errors import GradientError
+from dlbridge.gradients.programs import Outputs
+from dlbridge.gradients.systems.torch import modules, private, recomputing, turns, watching
+from dlbridge.gradients.systems.torch.private import in_transform
+from dlbridge.gradients.systems.torch.state import (
+    History,
+    Moment,
+    generator_state,
+    set_generator_state,
+)
+
+if TYPE_CHECKING:
+    from dlbridge.gradients.signatures import Signature
+
+Arrays = Sequence[Any]
+
+
+def history_of(signature: Signature) -> History:
+    if "history" not in signature.notes:
+        signature.notes.setdefault("history", History(signature.options.function))
+    history: History = signature.notes["history"]
+    return history
+
+
+def first_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
+    """The results, and then the state to run it again from."""
+    history = history_of(signature)
+    with turns.taken(), _pinned(signature):
+        moment = history.now()
+        before = None if in_transform() else generator_state()  # our vmap refuses random numbers
+        outputs, structure = _Run(signature, constants, operands, moment, lasts=True)()
+        drew = before is not None and before != generator_state()
+        signature.draws = signature.draws or drew
+        return [*outputs, history.save(moment, before if drew else None)], structure
+
+
+def rerun(signature: Signature, constants: Arrays, operands: Arrays, state: Any) -> Outputs:
+    """A run from an earlier state, which leaves the present one as it is."""
+    with turns.taken(), _pinned(signature):
+        moment, generator = history_of(signature).load(state)
+        if generator is not None and signature.state_refusal:
+            raise signature.state_refusal()
+        with moment.settings.applied():
+            return _without_trace(signature, constants, operands, moment, generator)
+
+
+def trial_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
+    """A run from the present state, which leaves it as it is."""
+    with turns.taken(), _pinned(signature):
+        moment = history_of(signature).now()
+        return _without_trace(signature, constants, operands, moment, generator_state())
+
+
+def _pinned(signature: Signature) -> AbstractContextManager[None]:
+    training = signature.options.training
+    if training is None:
+        return nullcontext()
+    return modules.pinned(history_of(signature).called, training)
+
+
+def _without_trace(
+    signature: Signature,
+    constants: Arrays,
+    operands: Arrays,
+    moment: Moment,
+    generator: bytes | None,
+) -> Outputs:
+    run = _Run(signature, constants, operands, moment, lasts=False)
+    with (
+        moment.modules_restored() if moment.modules else nullcontext(),
+        modules.Undo(signature.notes, exempt=moment.modules),
+    ):
+        if generator is None:
+            return run()
+        current = generator_state()
+        set_generator_state(generator)
+        try:
+            return run()
+        finally:
+            signature.draws = signature.draws or generator_state() != generator
+            set_generator_state(current)
+
+
+class _Run:
+    """One call of the function. `lasts` says whether its updates of buffers are to stay."""
+
+    def __init__(
+        self, signature: Signature, constants: Arrays, operands: Arrays, moment: Moment, lasts: bool
+    ) -> None:
+        self.signature, self.constants, self.operands = signature, constants, operands
+        self.notes, self.moment, self.lasts = signature.notes, moment, lasts
+
+    def __call__(self) -> Outputs:
+        """With gradients on if the caller has any: the function may take some of its own, such as
+        the forces from an energy."""
+        signature, enabled = self.signature, torch.is_grad_enabled()
+        private.set_grad_enabled(enabled or signature.differentiable)
+        try:
+            with recomputing.Intercepted():
+                outputs, structure = self._invoke()
+        finally:
+            private.set_grad_enabled(enabled)
+        if self.moment.modules:
+            recomputing.register(self.moment.around, outermost=True)
+        if signature.warns and not self.notes.get("checked"):
+            signature.warn_of_captured(
+                watching.captured_parameters(self.operands, outputs),
+                "To train a module, use dl.as_function. To keep it fixed, call "
+                ".requires_grad_(False)",
+            )
+            self.notes["checked"] = True
+        for index in self.notes.get("older", ()):
+            if index < len(outputs):
+                outputs[index] = watching.own_copy(outputs[index])
+        return outputs, structure
+
+    def _invoke(self) -> Outputs:
+        """Gives the function the caller's own memory, unless it is known to write to it."""
+        signature, operands = self.signature, self.operands
+        key = "writes", self.moment.modes
+        writes = self.notes.get(key)
+        if writes is None:
+            return self._invoke_watched(writes=False)
+        if writes:
+            return signature.invoke(self.constants, self._copies())
+        versions = [x._version for x in operands]
+        try:
+            outputs = signature.invoke(self.constants, operands)
+        except RuntimeError as error:
+            if not watching.is_refused_write(error):
+                raise
+            self.notes[key] = True
+            return self._invoke()
+        if versions == [x._version for x in operands]:
+            return outputs
+        self.notes[key] = True
+        raise GradientError(
+            f"{signature.title} wrote to an argument, which it did not do in its first call, so "
+            "the caller's array has been changed. Clone the argument before writing to it."
+        )
+
+    def _copies(self) -> list[Any]:
+        for x in self.operands:
+            sharing.note_copy("read_only", shapes.spec_of(x), "torch")
+        return [x.clone() for x in self.operands]
+
+    def _invoke_watched(self, writes: bool) -> Outputs:
+        """The first run in each mode. It finds the modules, and stops before a write."""
+        private.require_watching()
+        signature, modes = self.signature, self.moment.modes
+        generator = None if in_transform() else generator_state()
+        # Where the run does not last, the known modules hold copies of their buffers.
+        undo = modules.Undo(self.notes, exempt=() if self.lasts else self.moment.modules)
+        try:
+            with (
+                turns.uncompiled,
+                modules.on_entry(partial(history_of(signature).meet, self.moment)),
+                undo,
+                watching.Watch(self.operands, undo) as watch,
+            ):
+                outputs = signature.invoke(
+                    self.constants, self._copies() if writes else self.operands
+                )
+                if self.lasts:
+                    undo.accept()
+        except BaseException as error:
+            if generator is not None:
+                set_generator_state(generator)
+            if writes or not watching.is_refused_write(error):
+                raise
+        else:
+            self.notes["older"] = watch.older(outputs[0])
+            self.notes["writes", modes] = self.notes["writes", self.moment.modes] = writes
+            return outputs
+        return self._invoke_watched(writes=True)

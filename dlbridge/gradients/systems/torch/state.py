@@ -1,0 +1,249 @@
+"""What a PyTorch function reads besides its arguments, recorded so that a replay reads the same.
+
+A first run gives one more output than the function: an array of bytes, which the caller keeps as
+it keeps any residual. It holds the state of the generator, and the numbers under which the
+function's `History` has the rest: autocast, the default device, and modules' modes and buffers.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import to
+from dlbridge.gradients import shapes
+from dlbridge.gradients.errors import FallBackToLoop
+from dlbridge.gradients.systems.torch import modules, private
+from dlbridge.gradients.systems.torch.modules import SavedBuffer
+
+_HEADER = struct.Struct("qqq?")
+"""The numbers of the configuration, of the buffers and of the run, and whether the run drew."""
+_CPU_BYTES = torch.get_rng_state().numel()
+_CUDA_BYTES = 16 if torch.version.cuda or torch.version.hip else 0  # a seed and an offset
+STATE_SPEC = shapes.Spec((_HEADER.size + _CPU_BYTES + _CUDA_BYTES,), dtypes.BY_NAME["uint8"])
+
+_AUTOCAST_DEVICES = ("cpu", "cuda") if _CUDA_BYTES else ("cpu",)
+
+_SNAPSHOTS_KEPT = range(8, 1025)
+_SNAPSHOT_BYTES = 32 << 20
+"""Nothing tells when a backward pass can no longer come, so old buffers are kept up to a limit.
+A replay of an older call reads today's, and is refused if that changes its results."""
+
+_runs = itertools.count(1)
+
+
+# The generator.
+
+
+def generator_state() -> bytes:
+    with _untransformed():
+        states = [torch.default_generator.get_state()]
+        if _CUDA_BYTES and torch.cuda.is_initialized():
+            states.append(torch.cuda.get_rng_state())
+    joined = b"".join([to(state, "numpy").tobytes() for state in states])
+    return joined.ljust(_CPU_BYTES + _CUDA_BYTES, b"\0")
+
+
+def set_generator_state(state: bytes) -> None:
+    torch.default_generator.set_state(_as_tensor(state[:_CPU_BYTES]))
+    if any(state[_CPU_BYTES:]):
+        torch.cuda.set_rng_state(_as_tensor(state[_CPU_BYTES:]))
+
+
+def seed_generator(seed: int) -> None:
+    """Unlike `torch.manual_seed`, only those whose state is saved here."""
+    torch.default_generator.manual_seed(seed)
+    if _CUDA_BYTES and torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def _untransformed() -> AbstractContextManager[None]:
+    return private.outside_transforms() if private.in_transform() else nullcontext()
+
+
+def _as_tensor(data: bytes) -> Any:
+    tensor = _capsule.empty((len(data),), STATE_SPEC.dtype._key)  # aligned for every framework
+    _capsule.as_ndarray(tensor)[:] = np.frombuffer(data, np.uint8)
+    return to(tensor, "torch")
+
+
+# The settings of a thread.
+
+
+class Settings(NamedTuple):
+    autocast: tuple[Any, ...]
+    """The dtype for each kind of device, or None where autocast is off."""
+    device: Any
+
+    @classmethod
+    def current(cls) -> Settings:
+        autocast = [
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            for kind in _AUTOCAST_DEVICES
+        ]
+        return cls(tuple(autocast), torch.get_default_device())
+
+    def applied(self) -> AbstractContextManager[Any]:
+        now = Settings.current()
+        if now == self:
+            return nullcontext()
+        stack = ExitStack()
+        for kind, dtype, other in zip(_AUTOCAST_DEVICES, self.autocast, now.autocast, strict=True):
+            if dtype != other:
+                stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        if self.device != now.device:
+            stack.enter_context(self.device)
+        return stack
+
+
+class Configuration(NamedTuple):
+    """Few of these occur, so each is kept for good."""
+
+    settings: Settings
+    modules: tuple[weakref.ref[Any], ...]
+    modes: tuple[bool, ...]
+
+    def has_same_modes(self) -> bool:
+        pairs = zip([module() for module in self.modules], self.modes, strict=True)
+        return all(module is None or module.training == mode for module, mode in pairs)
+
+
+# One run.
+
+
+class Moment:
+    """The state at the start of a run, apart from the generator."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.modules: list[Any] = []
+        self.modes: tuple[bool, ...] = ()
+        self.buffers: list[SavedBuffer] = []
+
+    @contextmanager
+    def modules_restored(self) -> Iterator[None]:
+        now = modules.modes_of(self.modules)
+        modules.set_modes(self.modules, self.modes)
+        try:
+            with modules.substituted(self.buffers):
+                yield
+        finally:
+            modules.set_modes(self.modules, now)
+
+    def around(self, backward: Callable[[], Any]) -> Any:
+        with self.modules_restored():
+            return backward()
+
+
+class History:
+    """The moments at which one function was run."""
+
+    def __init__(self, function: Any) -> None:
+        self.called = modules.CalledModules(function)
+        self._numbers: dict[Any, int] = {}
+        self._configurations: list[Configuration] = []
+        self._snapshots: dict[int, tuple[list[SavedBuffer], int]] = {}
+        self._latest: list[SavedBuffer] = []
+        self._latest_number = self._bytes = 0
+
+    def now(self) -> Moment:
+        moment = Moment(Settings.current())
+        if known := self.called.all():
+            self._extend(moment, known)
+        return moment
+
+    def meet(self, moment: Moment, root: Any) -> None:
+        """Adds a module that is about to be called, if it is new."""
+        if not any(root is module for module in moment.modules):
+            self.called.add(root)
+            known = set(map(id, moment.modules))
+            self._extend(moment, [module for module in root.modules() if id(module) not in known])
+
+    def _extend(self, moment: Moment, found: Sequence[Any]) -> None:
+        moment.modules += found
+        moment.modes += modules.modes_of(found)
+        earlier = {(id(module), name): value for module, name, value in self._latest}
+        copies: dict[int, Any] = {}
+        for module, name, buffer in modules.buffers_of(found):
+            if id(buffer) not in copies:
+                old = earlier.get((id(module), name))
+                is_same = old is not None and modules.is_unchanged(buffer, old)
+                copies[id(buffer)] = old if is_same else modules.snapshot(buffer)
+            moment.buffers.append(SavedBuffer(module, name, copies[id(buffer)]))
+
+    def present(self) -> Configuration:
+        known = self.called.all()
+        references = tuple(map(weakref.ref, known))
+        return Configuration(Settings.current(), references, modules.modes_of(known))
+
+    def save(self, moment: Moment, generator: bytes | None) -> Any:
+        """The array from which `load` gives both back."""
+        numbers = self._number(moment), self._keep(moment.buffers), next(_runs)
+        data = _HEADER.pack(*numbers, generator is not None) + (generator or b"")
+        return _as_tensor(data.ljust(STATE_SPEC.shape[0], b"\0"))
+
+    def _number(self, moment: Moment) -> int:
+        key = moment.settings, tuple(map(id, moment.modules)), moment.modes
+        number = self._numbers.get(key)
+        if number is None or any(ref() is None for ref in self._configurations[number].modules):
+            self._numbers[key] = number = len(self._configurations)
+            references = tuple(map(weakref.ref, moment.modules))
+            self._configurations.append(Configuration(moment.settings, references, moment.modes))
+        return number
+
+    def _keep(self, buffers: list[SavedBuffer]) -> int:
+        known = {id(saved.value) for saved in self._latest}
+        new = [saved.value for saved in buffers if id(saved.value) not in known]
+        if new or len(buffers) != len(self._latest):
+            size = sum(value.nbytes + 512 for value in new)  # with about what the object takes
+            self._latest, self._latest_number = buffers, self._latest_number + 1
+            self._snapshots[self._latest_number] = buffers, size
+            self._bytes += size
+            while (
+                len(self._snapshots) > _SNAPSHOTS_KEPT[0 if self._bytes > _SNAPSHOT_BYTES else -1]
+            ):
+                self._bytes -= self._snapshots.pop(next(iter(self._snapshots)))[1]
+        return self._latest_number
+
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._latest)
+
+    def is_stale(self, state: Any) -> bool:
+        """Whether a buffer that a run read in evaluation mode has changed since. Batch norm writes
+        to its statistics without PyTorch noticing that a graph has saved them."""
+        if state.ndim > 1:
+            return any(map(self.is_stale, state))
+        moment, _ = self.load(state)
+        training = {id(x) for x, mode in zip(moment.modules, moment.modes, strict=True) if mode}
+        return not all(
+            modules.is_unchanged(buffer, value)
+            for module, name, value in moment.buffers
+            if id(module) not in training and (buffer := getattr(module, name, None)) is not None
+        )
+
+    def load(self, state: Any) -> tuple[Moment, bytes | None]:
+        with _untransformed():
+            rows = to(private.unwrap(state).detach(), "numpy").reshape(-1, STATE_SPEC.shape[0])
+        headers = [_HEADER.unpack(row[: _HEADER.size].tobytes()) for row in rows]
+        number, snapshot, _, drew = headers[0]
+        if any(other[:2] != (number, snapshot) or other[3] for other in headers[1:]):
+            raise FallBackToLoop("the rows of the batch started from different states")
+        settings, references, modes = self._configurations[number]
+        moment = Moment(settings)
+        alive = [(ref(), mode) for ref, mode in zip(references, modes, strict=True)]
+        moment.modules = [module for module, _ in alive if module is not None]
+        moment.modes = tuple([mode for module, mode in alive if module is not None])
+        if snapshot in self._snapshots:
+            moment.buffers = self._snapshots[snapshot][0]
+        elif snapshot:
+            moment.buffers = self.now().buffers
+        return moment, rows[0, _HEADER.size :].tobytes() if drew else None

@@ -1,0 +1,109 @@
+"""Finding out what a PyTorch function does to memory that is not its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dlbridge.gradients import shapes, sharing
+from dlbridge.gradients.systems.torch import private
+from dlbridge.gradients.systems.torch.modules import Undo
+
+Arrays = Sequence[Any]
+
+
+def is_state(results: list[Any], index: int) -> bool:
+    """Whether a result is, or views, a tensor that lives on and may be updated: a parameter."""
+    if results[index]._base is None:
+        return sharing.is_held(results, index)
+    return sharing.is_held([results[index]._base], 0, by=1)
+
+
+def own_copy(x: Any) -> Any:
+    sharing.note_copy("requested", shapes.spec_of(x), "torch")
+    return x.clone()
+
+
+class WouldWriteError(BaseException):
+    """Not an Exception, so that the function cannot catch it by accident."""
+
+
+def _address(x: Any) -> int:
+    try:
+        return int(private.unwrap(x).untyped_storage().data_ptr())
+    except (RuntimeError, NotImplementedError):  # a tensor with no plain memory
+        return 0
+
+
+class Watch(private.DispatchMode):  # type: ignore[misc]
+    """Stops a write to the operands before it happens, and notes which memory is new. Too slow
+    for more than the first run."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, operands: Arrays, undo: Undo) -> None:
+        super().__init__()
+        self.undo = undo
+        self.addresses = set(map(_address, operands)) - {0}
+        self.new: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first op imports the whole compiler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for index, parameter in enumerate(op._schema.arguments if hasattr(op, "_schema") else ()):
+            value = args[index] if index < len(args) else kwargs.get(parameter.name)
+            if parameter.name in ("running_mean", "running_var") and value is not None:
+                # Batch norm updates these, though its schema does not say so.
+                if _address(value) in self.addresses:
+                    raise WouldWriteError
+                self.undo.add_statistic(value)
+            elif _is_written(parameter) and _addresses([value]) & self.addresses:
+                raise WouldWriteError
+        result = op(*args, **kwargs)
+        self.new |= _addresses([result]) - _addresses([*args, *kwargs.values()])
+        return result
+
+    def older(self, results: Arrays) -> list[int]:
+        """The results on memory that is neither new nor an operand, as `weight.detach()` is."""
+        known = {0, *self.new, *self.addresses}
+        return [index for index, y in enumerate(results) if _address(y) not in known]
+
+
+def _is_written(parameter: Any) -> bool:
+    return parameter.alias_info is not None and parameter.alias_info.is_write
+
+
+def _addresses(values: Sequence[Any]) -> set[int]:
+    flat = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
+    return {_address(x) for x in flat if isinstance(x, torch.Tensor)}
+
+
+def is_refused_write(error: BaseException) -> bool:
+    return isinstance(error, WouldWriteError) or (
+        isinstance(error, RuntimeError) and "leaf Variable that requires grad" in str(error)
+    )
+
+
+def nodes(outputs: Arrays, boundary: Arrays = ()) -> Iterator[Any]:
+    """The autograd graph behind `outputs`, as far as the tensors in `boundary`."""
+    seen = {None, *[x.grad_fn for x in boundary]}
+    waiting = [x.grad_fn for x in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            waiting.extend(parent for parent, _ in node.next_functions)
+
+
+def captured_parameters(operands: Arrays, outputs: Arrays) -> list[Any]:
+    own = [private.unwrap(x) for x in operands]
+    graph = nodes([private.unwrap(y) for y in outputs], own)
+    leaves = [leaf for node in graph if (leaf := private.leaf_of(node)) is not None]
+    known = set(map(id, own))
+    return [leaf for leaf in leaves if id(leaf) not in known]

@@ -1,0 +1,209 @@
+"""A PyTorch module as a function of its parameters: the inside of `as_function`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlbridge._capsule import to
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
+from dlbridge.gradients.errors import GradientError
+from dlbridge.gradients.systems import array_framework
+from dlbridge.gradients.systems.torch import modules, recomputing, state
+from dlbridge.gradients.wrapping import wrap
+
+Tensors = Mapping[str, Any]
+
+_STATISTICS = ("running_mean", "running_var")
+"""Batch norm refuses these if they want a gradient, as any carry of a scan does."""
+_ODD = 0x9E3779B97F4A7C15
+
+
+def module_to_function(
+    module: Any, target: Any, stateful: bool, options: dict[str, Any]
+) -> tuple[Any, ...]:
+    if not isinstance(module, torch.nn.Module):
+        raise ArgumentTypeError(
+            f"as_function takes a torch.nn.Module, not {a_type(module)}. For a function, use "
+            "dl.wrap."
+        )
+    if isinstance(module, torch.jit.ScriptModule | torch.nn.DataParallel):
+        raise ArgumentTypeError(
+            f"as_function cannot replace the parameters of {a_type(module)}. Pass the module that "
+            "it was made from."
+        )
+    function = _PureModule(module) if stateful else _Module(module)
+    parameters = _copied(dict(module.named_parameters()), function.trained, target)
+    if not stateful:
+        return wrap(function, "torch", **options), parameters
+    if (declared := options.get("outputs")) is not None:
+        options = {**options, "outputs": partial(_with_state, declared)}
+    wrapped = wrap(function, "torch", **options)
+
+    @functools.wraps(wrapped, assigned=("__name__",))
+    def apply(parameters: Any, state: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapped(parameters, state, _seed_words(key), *args, **kwargs)
+
+    del apply.__wrapped__  # tf.function would call that instead
+    return apply, parameters, _copied(dict(module.named_buffers()), function.persistent, target)
+
+
+def _copied(tensors: Tensors, names: list[str], target: Any) -> Any:
+    return to({name: tensors[name].detach() for name in names}, target, copy=True) if names else {}
+
+
+def _with_state(declared: Any, parameters: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return declared(parameters, state, *args, **kwargs) if callable(declared) else declared, state
+
+
+class _Holder(torch.nn.Module):  # type: ignore[misc]
+    """Lets `functional_call` put tensors in a module for any action, not only for its `forward`."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.inner = module
+
+    def __call__(self, action: Callable[[], Any]) -> Any:
+        return action()
+
+
+class _Module:
+    """The module, with parameters as its first argument. Its buffers stay its own."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self._holder, self.__name__ = module, _Holder(module), type(module).__name__
+        self.trained = [name for name, p in module.named_parameters() if p.requires_grad]
+        saved = module.state_dict()
+        self.persistent = [name for name, _ in module.named_buffers() if name in saved]
+
+    def __call__(self, parameters: Tensors, /, *args: Any, **kwargs: Any) -> Any:
+        extra = self._check("parameters", parameters, self.trained)
+        if torch.compiler.is_compiling():  # which makes its own graph of a checkpoint
+            return torch.func.functional_call(self.module, dict(parameters), args, kwargs)
+        # Another framework's arrays cannot be written to. A PyTorch caller's tensors can.
+        fixed = extra.intersection(self.persistent) if recomputing.is_in_wrapped_call() else ()
+        setup = partial(self._holding, parameters, {name: parameters[name] for name in fixed})
+
+        def forward() -> Any:
+            result = self.module(*args, **kwargs)
+            for name in fixed:
+                if not modules.is_same(self.module.get_buffer(name), parameters[name]):
+                    raise GradientError(
+                        f"{self.__name__} updates its buffer {name}, which was passed among the "
+                        "parameters, so the update would be lost. Use dl.as_function(..., "
+                        "stateful=True), or leave the buffers out."
+                    )
+            return result
+
+        with recomputing.repeating(setup):
+            return setup(forward)
+
+    def _check(self, what: str, given: Any, needed: list[str]) -> set[str]:
+        """The names beyond those needed."""
+        if not isinstance(given, Mapping):
+            raise ArgumentTypeError(
+                f"the {what} must be a dict like the one from as_function, not {a_type(given)}."
+            )
+        if missing := set(needed).difference(given):
+            raise ArgumentError(f"the {what} lack {', '.join(sorted(missing))}.")
+        extra = set(given).difference(needed)
+        if extra and (unknown := extra - set(self.module.state_dict())):
+            raise ArgumentError(f"the module has no {', '.join(sorted(unknown))}.")
+        return extra
+
+    def _holding(self, parameters: Tensors, buffers: Tensors, action: Callable[[], Any]) -> Any:
+        """Runs `action` while the module holds these parameters, and copies of these buffers."""
+        tensors = {f"inner.{name}": x for name, x in parameters.items()}
+        for name, x in buffers.items():
+            own, x = self.module.get_buffer(name), x.detach() if name.endswith(_STATISTICS) else x
+            # JAX has narrowed a counter to 32 bits.
+            tensors[f"inner.{name}"] = x.to(
+                x.dtype if x.is_floating_point() else own.dtype, copy=True
+            )
+        return torch.func.functional_call(self._holder, tensors, (action,))
+
+
+class _PureModule(_Module):
+    """The module, with its buffers and its random numbers as arguments too."""
+
+    def __call__(  # type: ignore[override]
+        self, parameters: Tensors, buffers: Tensors, seed: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        extra = self._check("parameters", parameters, self.trained)
+        self._check("state's buffers", buffers, self.persistent)
+        own = dict(self.module.named_buffers())
+        if misplaced := extra.intersection(own) or set(buffers).difference(own):
+            raise ArgumentError(
+                f"{', '.join(sorted(misplaced))} must go in the other dict: the state holds the "
+                "module's buffers, and nothing else."
+            )
+        caches = {name: x for name, x in own.items() if modules.has_values(x)}
+        setup = partial(self._holding, parameters, {**caches, **buffers})
+
+        def forward() -> Any:
+            result = self.module(*args, **kwargs)
+            now = dict(self.module.named_buffers(remove_duplicate=False))
+            self._drop_new_buffers(set(now).difference(before))
+            return result, {name: now[name].to(x.dtype) for name, x in buffers.items()}
+
+        before = [name for name, _ in self.module.named_buffers(remove_duplicate=False)]
+        with recomputing.repeating(setup), self._drawing_from(seed):
+            return setup(forward)
+
+    def _drop_new_buffers(self, names: set[str]) -> None:
+        persistent = names and names.intersection(self.module.state_dict())
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.module.get_submodule(owner), attribute, None)
+        if persistent:
+            raise GradientError(
+                f"{self.__name__} makes its buffer {min(persistent)} in its first call, so the "
+                "state has no place for it. Call the module once before as_function."
+            )
+
+    @contextmanager
+    def _drawing_from(self, words: Any) -> Iterator[None]:
+        before = state.generator_state()
+        try:
+            if words is not None:
+                state.seed_generator(_mixed(words.reshape(-1).tolist()))
+            yield
+            if words is None and state.generator_state() != before:
+                raise GradientError(
+                    f"{self.__name__} draws random numbers, and its key is None. Pass a JAX key or "
+                    "an integer seed, or turn dropout off with training=False."
+                )
+        finally:
+            state.set_generator_state(before)
+
+
+def _mixed(words: list[int]) -> int:
+    """PyTorch's CPU generator reads only the low half of a seed, so every word goes into that.
+    A small seed, and `jax.random.key` of it, give what `torch.manual_seed` gives."""
+    return functools.reduce(lambda seed, word: (seed * _ODD + word) % 2**64, words, 0)
+
+
+def _seed_words(key: Any) -> Any:
+    """A key as an array of integers, so that a new one is no new static argument."""
+    if key is None:
+        return None
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
+    if array_framework(key) == "jax" and not isinstance(key.dtype, np.dtype) and not key.shape:
+        import jax
+
+        return jax.random.key_data(key)
+    is_array = array_framework(key) is not None
+    if is_array and "int" in str(key.dtype) and len(key.shape) <= 1:
+        return key
+    shown = f"an array of {key.dtype}{list(key.shape)}" if is_array else a_type(key)
+    raise ArgumentTypeError(
+        f"the key must be one JAX key, an integer seed or None, not {shown}. The call is "
+        "apply(parameters, state, key, *args)."
+    )
