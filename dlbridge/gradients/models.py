@@ -169,7 +169,7 @@ class _Nnx(Model):
 
 
 class _Equinox(Model):
-    """It is called as it would be in JAX: on one example, with `key=` and `state=` if it has them."""
+    """It is called as in JAX: on one example, with `key=` and `state=` if it has them."""
 
     def take(self, model: Any, state: Any) -> tuple[Named, Named]:
         leaves, self._treedef = _with_paths(model)
