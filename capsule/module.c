@@ -1,21 +1,26 @@
 /* dlbridge._capsule: each file adds its own functions and types. */
-#include "protocols/capsules.h"
-#include "eager/compute.h"
 #include "copy/copy.h"
+#include "core/tensor.h"
 #include "crossing/crossing.h"
-#include "cuda/calls.h"
-#include "cuda/storage.h"
-#include "protocols/exchange.h"
-#include "protocols/ndarray.h"
 #include "crossing/primitives.h"
 #include "crossing/source.h"
-#include "core/tensor.h"
+#include "crossing/target.h"
+#include "crossing/transfers.h"
+#include "cuda/calls.h"
+#include "cuda/release.h"
+#include "cuda/storage.h"
+#include "eager/compute.h"
+#include "eager/operators.h"
+#include "protocols/capsules.h"
+#include "protocols/exchange.h"
+#include "protocols/export.h"
+#include "protocols/ndarray.h"
 
 static int (*const parts[])(PyObject *) = {
-    interpreter_init, cuda_driver_init, cuda_order_init, cuda_storage_init,
-    cuda_calls_init,  streams_init,     capsules_init,   ndarray_init,
-    tensor_init,      exchange_init,    rules_init,      target_init,
-    source_init,      crossing_init,    primitives_init, compute_init,
+    interpreter_init,  operators_fill_slots, tensor_init,     cuda_driver_init, cuda_order_init,
+    cuda_release_init, cuda_storage_init,    cuda_calls_init, capsules_init,    ndarray_init,
+    export_init,       exchange_init,        rules_init,      target_init,      source_init,
+    crossing_init,     primitives_init,      transfers_init,  operators_init,   compute_init,
 };
 
 #define CONSTANT(name) {#name, name}

@@ -1,10 +1,10 @@
-"""Devices: DLPack's codes, their names, and every framework's way to spell them."""
+"""Devices: DLPack's codes, and their names."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from dlbridge import _capsule
+from dlbridge import _capsule, spellings
 from dlbridge.errors import ArgumentError, suggestion
 
 CPU, CUDA, CUDA_HOST, METAL, ROCM, ROCM_HOST, CUDA_MANAGED, ONEAPI = 1, 2, 3, 8, 10, 11, 13, 14
@@ -76,30 +76,14 @@ def is_host(device: Device) -> bool:
     return device._pair[0] in HOST_CODES
 
 
-def _spelling(spec: Any) -> str | None:
-    package = type(spec).__module__.partition(".")[0]
-    if isinstance(spec, str):
-        return spec
-    if package == "torch":
-        return str(spec)
-    if package in ("jax", "jaxlib") and hasattr(spec, "platform"):
-        return f"{spec.platform}:{spec.id if spec.platform == 'cpu' else spec.local_hardware_id}"
-    if package == "cupy" and hasattr(spec, "id"):
-        return f"cuda:{spec.id}"
-    if package == "tensorflow":
-        return getattr(spec, "name", None)
-    if package == "mlx" and "cpu" in str(spec):
-        return "cpu"
-    return None
-
-
 def _recognise(spec: Any) -> tuple[int, int | None] | None:
     if isinstance(spec, Device):
         return spec._pair
     if isinstance(spec, tuple) and len(spec) == 2 and all(isinstance(n, int) for n in spec):
         code, index = int(spec[0]), int(spec[1])
         return (code, index) if 0 < code < 2**31 and 0 <= index < 2**31 else None
-    text = (_spelling(spec) or "").strip().lower()
+    name = spec if isinstance(spec, str) else spellings.of(type(spec)).device(spec)
+    text = (name or "").strip().lower()
     # TensorFlow writes "/GPU:0" and "/job:localhost/replica:0/task:0/device:GPU:0".
     name, colon, number = text.rpartition("/")[2].rpartition("device:")[2].partition(":")
     if name not in CODES or (colon and not (number.isdecimal() and int(number) < 2**31)):

@@ -1,4 +1,4 @@
-"""Element types: DLPack's codes, their names, and every framework's way to spell them."""
+"""Element types: DLPack's codes, and their names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from dlbridge import _capsule
+from dlbridge import _capsule, spellings
 from dlbridge.errors import CastError, suggestion
 
 INT, UINT, FLOAT, HANDLE, BFLOAT, COMPLEX, BOOL = range(7)
@@ -115,7 +115,6 @@ BY_NAME = {
 }
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_ARROW_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 
 
 def _introduce_to_numpy() -> None:
@@ -133,19 +132,12 @@ def named(*names: str) -> tuple[DType, ...]:
 
 
 def _name_of(spec: Any) -> str | None:
-    package = type(spec).__module__.partition(".")[0]
-    if package in ("torch", "mlx"):
-        return str(spec).rpartition(".")[2].removesuffix("_")
-    if package == "tensorflow":
-        return str(getattr(spec, "name", None))
-    if package == "pyarrow":
-        return _ARROW_NAMES.get(str(spec), str(spec))
     if isinstance(spec, str):
         word = spec.strip().lower().rpartition(".")[2]
         if word in BY_NAME or word in _SHORT_NAMES:
             return _SHORT_NAMES.get(word, word)
     elif not isinstance(spec, type | np.dtype):
-        return None
+        return spellings.of(type(spec)).dtype(spec)
     try:
         found = np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):

@@ -1,18 +1,22 @@
-"""CUDA streams and events, and how other libraries' stream objects give their handles."""
+"""CUDA streams and events, our own and other libraries'."""
 
 from __future__ import annotations
 
 import atexit
+import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
-from dlbridge import _capsule
+from dlbridge import _capsule, spellings
 from dlbridge.devices import CUDA, CUDA_MANAGED, ROCM, Device, parse_device
-from dlbridge.errors import ArgumentError, ArgumentTypeError
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
+from dlbridge.spellings import KnownStream
 
 LEGACY_DEFAULT, PER_THREAD_DEFAULT = 1, 2
 
 _entered: ContextVar[tuple[Stream, ...]] = ContextVar("dlbridge_streams", default=())
+_alive: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
 
 class Event:
@@ -55,6 +59,7 @@ class Stream:
             raise ArgumentError(f"dlbridge makes streams only on CUDA devices, not on {place}.")
         self._device = place
         self._owner, self._handle = _capsule.cuda_stream(place.index)
+        _alive[self._handle] = self
 
     @property
     def device(self) -> Device:
@@ -73,15 +78,16 @@ class Stream:
         return Event(self._device.index, self._handle)
 
     def wait(self, other: Any) -> None:
-        """Hold later work back until an event, or what is queued on any stream, has finished."""
-        if not isinstance(other, Event):
-            index = self._device.index
-            if isinstance(other, int) and not isinstance(other, bool) and other > 0:
-                other = Event(index, other)
-            else:
-                handle, index, _ = _handle_of(other, CUDA, index)
-                other = Event(index, handle)
-        _capsule.cuda_hold_back(other._event, self._device.index, self._handle)
+        """Hold later work back until an event, or all that is queued on a stream, has finished.
+
+        Either may be of any framework. A number is a stream's handle.
+        """
+        index = self._device.index
+        if not _is_event(other):
+            known = _know(other, CUDA, index)
+            other = Event(known.device, known.handle)
+        if event := other._event if isinstance(other, Event) else _event_handle(other):
+            _capsule.cuda_hold_back(index, self._handle, event)
 
     def synchronize(self) -> None:
         """Block until all that is queued has finished."""
@@ -96,13 +102,6 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"Stream({str(self._device)!r}, handle={self._handle:#x})"
-
-
-class NumberedStream(NamedTuple):
-    """A bare handle whose device is known."""
-
-    cuda_stream: int
-    device_index: int
 
 
 def current_stream(code: int, index: int) -> Stream | None:
@@ -120,26 +119,77 @@ def current_device() -> Device:
     return entered[-1]._device if entered else Device(CUDA, _capsule.cuda_current_device())
 
 
-def _handle_of(stream: Any, code: int, index: int) -> tuple[int, int, bool]:
-    """A stream's number, its device, and whether holding the object keeps the stream alive."""
-    if isinstance(stream, Stream):
-        return stream._handle, stream._device.index, True
-    protocol = getattr(stream, "__cuda_stream__", None)
-    if protocol is not None:
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    else:
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None))
-    if not isinstance(handle, int):
+def in_use(index: int) -> Iterator[KnownStream]:
+    """The current streams on a CUDA device: ours, and those of the imported frameworks."""
+    if ours := current_stream(CUDA, index):
+        yield KnownStream(ours._handle, index, ours)
+    yield from filter(None, (each.stream_in_use(index) for each in spellings.with_streams()))
+
+
+def is_capturing() -> bool:
+    """Whether a current stream of this thread is being captured into a CUDA graph."""
+    streams = in_use(_capsule.cuda_current_device())
+    return any(_capsule.cuda_is_captured(stream.device, stream.handle) for stream in streams)
+
+
+def _is_event(x: object) -> bool:
+    """No protocol marks an event, and its handle looks just like a stream's."""
+    names = (kind.__name__.lower().removesuffix("_t") for kind in type(x).__mro__)
+    return any(name.endswith("event") for name in names)
+
+
+def _number_in(x: Any, *attributes: str) -> int | None:
+    """The handle in a library's stream or event. NVIDIA's bindings are such numbers themselves."""
+    found = next((getattr(x, name) for name in attributes if hasattr(x, name)), x)
+    is_handle = isinstance(found, int) or type(found).__module__.startswith("cuda.")
+    return int(found) if is_handle and not isinstance(found, bool) else None
+
+
+def _event_handle(event: object) -> int:
+    """It is 0 for an event of PyTorch's that was never recorded."""
+    handle = _number_in(event, "cuda_event", "event_id", "ptr", "handle")
+    if handle is None:
+        raise ArgumentTypeError(f"cannot wait for {a_type(event)}: it is no CUDA event.")
+    return handle
+
+
+def _stream_handle(stream: Any) -> int:
+    if _is_event(stream):
+        raise ArgumentTypeError(
+            f"{a_type(stream)} is an event, and a stream is needed here. Have a stream wait for "
+            "the event, and pass that stream."
+        )
+    if protocol := getattr(stream, "__cuda_stream__", None):
+        stream = (protocol() if callable(protocol) else protocol)[1]
+    handle = _number_in(stream, "cuda_stream", "ptr")
+    if handle is None or handle < 0:
         raise ArgumentTypeError(
             f"a stream is a dl.Stream, a framework's stream or the number of one, not {stream!r}."
         )
-    kind = type(stream)
-    owns = kind.__name__ == "Stream" and kind.__module__.startswith("cupy.")
-    owns = owns and handle != PER_THREAD_DEFAULT  # which is another stream on another thread
-    own_index = getattr(stream, "device_index", getattr(stream, "device_id", -1))
-    default = 0 if code == ROCM else LEGACY_DEFAULT
-    return handle or default, own_index if own_index >= 0 else index, owns
+    return handle
 
 
-_capsule.install(current_stream=current_stream, stream_handle=_handle_of)
+def _know(stream: Any, code: int, index: int) -> KnownStream:
+    """A stream's handle, device and keeper. `index` is the device of a default stream."""
+    if isinstance(stream, Stream):
+        return KnownStream(stream._handle, stream._device.index, stream)
+    if known := spellings.of(type(stream)).stream(stream):
+        return known
+    handle = _stream_handle(stream)
+    if code not in (CUDA, CUDA_MANAGED) or handle <= PER_THREAD_DEFAULT:
+        return KnownStream(handle or (0 if code == ROCM else LEGACY_DEFAULT), index)
+    if ours := _alive.get(handle):
+        return KnownStream(handle, ours._device.index, ours)
+    # One framework often borrows another's stream, which only its owner can keep alive.
+    index = _capsule.cuda_stream_device(index, handle)
+    kept = (each for each in in_use(index) if each.handle == handle and each.keeper is not None)
+    return next(kept, KnownStream(handle, index))
+
+
+_capsule.install(
+    KnownStream=KnownStream,
+    current_stream=current_stream,
+    know_stream=_know,
+    is_capturing=is_capturing,
+)
 atexit.register(_capsule.cuda_collect, True)

@@ -142,22 +142,5 @@ def _repr(tensor: Tensor) -> str:
     return f"{name}({text}{shape}, dtype={tensor.dtype}{notes})"
 
 
-def _cuda_interface(tensor: Tensor) -> dict[str, Any]:
-    dtype = tensor.dtype._numpy
-    if tensor.device._pair[0] not in (devices.CUDA, devices.CUDA_MANAGED):
-        raise AttributeError(f"a tensor on {tensor.device} has no __cuda_array_interface__.")
-    if dtype is None or tensor.dtype not in dtypes.STANDARD:
-        raise AttributeError(f"__cuda_array_interface__ cannot describe {tensor.dtype}.")
-    tensor.__dlpack__(stream=1, max_version=(1, 0))  # runs the guard, and orders that stream
-    return {
-        "version": 3,
-        "shape": tensor.shape,
-        "typestr": dtype.str,
-        "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
-        "data": (tensor.data_ptr if tensor.size else 0, tensor.readonly),
-        "stream": 1,
-    }
-
-
-_capsule.install(repr=_repr, cuda_interface=_cuda_interface)
+_capsule.install(repr=_repr)
 atexit.register(_capsule.close_door)

@@ -1,4 +1,4 @@
-/* The core's ties to Python: the hooks that later floors install, and small shared helpers.
+/* The core's ties to Python: the hooks that higher layers install, and small shared helpers.
  * Unless a declaration says otherwise, a function needs the GIL, borrows its arguments, returns a
  * new reference, and fails by setting an exception and returning null or -1. */
 #ifndef DLBRIDGE_INTERPRETER_H
@@ -40,7 +40,9 @@
     X(repr)                                                                                        \
     X(reduce)                                                                                      \
     X(current_stream)                                                                              \
-    X(stream_handle)                                                                               \
+    X(KnownStream)                                                                                 \
+    X(know_stream)                                                                                 \
+    X(is_capturing)                                                                                \
     X(operators)
 
 #define NAMES(X)                                                                                   \

@@ -1,7 +1,6 @@
 #include "core/manager.h"
 
-#include "cuda/order.h"
-
+struct PendingWork pending_work;
 struct Statistics statistics;
 
 static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t size) {
@@ -13,6 +12,7 @@ static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t s
     manager->root = manager;
     manager->owner = (Owner){NULL, NULL, OWNER_PLAIN};
     manager->producer = NULL;
+    manager->ask_producer = false;
     atomic_init(&manager->order, NULL);
     atomic_init(&manager->exported, false);
     manager->from_default_stream = false;
@@ -109,7 +109,8 @@ static void run_release(Manager *root) {
     if (root->owner.release)
         root->owner.release(root->owner.context);
     Py_XDECREF(root->producer);
-    order_free(root->order);
+    if (root->order)
+        pending_work.forget(root->order);
 }
 
 static void run_release_attached(Manager *root) {
@@ -180,7 +181,8 @@ void manager_release(Manager *manager) {
         if (!drop_count(root))
             return;
     }
-    if (!order_defers_release(root))
+    bool is_plain = !root->order && DESCRIPTION(root)->device.device_type == kDLCPU;
+    if (is_plain || !pending_work.defers_release(root))
         manager_finish(root);
 }
 

@@ -29,7 +29,8 @@ typedef struct Manager {
     struct Manager *root; /* itself, for a root */
     struct Manager *next; /* links the managers that wait for release */
     Owner owner;
-    PyObject *producer;            /* of memory whose streams only it can order; may be null */
+    PyObject *producer;            /* kept alive, in case its export does not do that; or null */
+    bool ask_producer;             /* whether only the producer can order the memory's streams */
     _Atomic(struct Order *) order; /* the CUDA work pending on a root; see cuda/order.h */
     atomic_bool exported;          /* whether a root's memory has gone to another library */
     bool from_default_stream;      /* whether its producer is known to work there alone */
@@ -40,6 +41,12 @@ typedef struct Manager {
 } Manager;
 
 #define DESCRIPTION(manager) (&(manager)->versioned.dl_tensor)
+
+/* Set by the CUDA layer, which may have work pending on a root whose count has reached zero. */
+extern struct PendingWork {
+    bool (*defers_release)(Manager *root); /* true if it will call `manager_finish` itself */
+    void (*forget)(struct Order *order);   /* needs the GIL */
+} pending_work;
 
 extern struct Statistics {
     atomic_intptr_t tensors, exports, owned_bytes;

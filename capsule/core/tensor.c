@@ -1,9 +1,6 @@
 #include "core/tensor.h"
 
 #include "core/cache.h"
-#include "protocols/capsules.h"
-#include "eager/operators.h"
-#include "cuda/streams.h"
 
 #define MANAGER(object) (((Tensor *)(object))->manager)
 
@@ -69,72 +66,6 @@ Manager *tensor_view(PyObject *tensor, PyObject *purpose) {
         return NULL;
     }
     return manager_clone(MANAGER(tensor));
-}
-
-Manager *tensor_export(PyObject *tensor, PyObject *stream) {
-    Manager *view;
-    if (!convert_manager(tensor, &view) || !(view = tensor_view(tensor, names.export)))
-        return NULL;
-    DLTensor *description = DESCRIPTION(view);
-    if (description->device.device_type == kDLCPU)
-        description->device.device_id = 0; /* DLPack has one CPU */
-    if (view->traits & TRAITS_RAW || view->first_bit ||
-        (view->traits & TRAIT_PACKED && dtype_is_bool(description->dtype)))
-        PyErr_SetString(hooks.ExchangeError, "DLPack cannot describe this memory. Use dl.to().");
-    else if (stream_hand_over(view, &(Consumer){stream, NULL}) == 0)
-        return view;
-    manager_release(view);
-    return NULL;
-}
-
-static DLDevice exported_device(PyObject *self) {
-    DLDevice device = DESCRIPTION(MANAGER(self))->device;
-    return device.device_type == kDLCPU ? (DLDevice){kDLCPU, 0} : device;
-}
-
-static PyObject *dlpack_device(PyObject *self, PyObject *Py_UNUSED(ignored)) {
-    DLDevice device = exported_device(self);
-    return Py_BuildValue("ii", device.device_type, device.device_id);
-}
-
-/* 1 if the consumer reads versioned capsules. */
-static int parse_max_version(PyObject *max_version) {
-    int major = 0, minor;
-    if (max_version == Py_None ||
-        (PyTuple_Check(max_version) && PyArg_ParseTuple(max_version, "ii", &major, &minor)))
-        return major >= DLPACK_MAJOR_VERSION;
-    PyErr_Clear();
-    PyErr_Format(hooks.ArgumentTypeError, "max_version must be (major, minor) or None, not %R.",
-                 max_version);
-    return -1;
-}
-
-static PyObject *dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
-                        PyObject *kwnames) {
-    enum { STREAM, MAX_VERSION, DL_DEVICE, COPY };
-    PyObject *keywords[] = {names.stream, names.max_version, names.dl_device, names.copy};
-    PyObject *given[] = {Py_None, Py_None, Py_None, Py_None};
-    DLDevice here = exported_device(self), wanted = here;
-    int versioned, copy;
-    if (parse_arguments("__dlpack__", args, nargs, kwnames, keywords, 4, 0, given) < 0 ||
-        (versioned = parse_max_version(given[MAX_VERSION])) < 0 ||
-        (copy = parse_tristate(given[COPY], "copy")) < -1 ||
-        (given[DL_DEVICE] != Py_None && !convert_device(given[DL_DEVICE], &wanted)))
-        return NULL;
-
-    bool as_it_is =
-        copy != 1 && wanted.device_type == here.device_type && wanted.device_id == here.device_id;
-    PyObject *tensor =
-        as_it_is ? Py_NewRef(self)
-                 : PyObject_CallFunction(hooks.export_copy, "O(ii)O", self, wanted.device_type,
-                                         wanted.device_id, given[COPY]);
-    Manager *view = tensor ? tensor_export(tensor, given[STREAM]) : NULL;
-    Py_XDECREF(tensor);
-    if (!view)
-        return NULL;
-    bool copied = view->root != MANAGER(self)->root;
-    return versioned ? export_versioned(view, copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0)
-                     : export_legacy(view);
 }
 
 static PyObject *array(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -248,10 +179,6 @@ static PyGetSetDef attributes[] = {
 };
 
 static PyMethodDef methods[] = {
-    {"__dlpack__", METHOD(dlpack), METH_FASTCALL | METH_KEYWORDS,
-     "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
-     "Export a DLPack capsule, as the array API standard describes."},
-    {"__dlpack_device__", dlpack_device, METH_NOARGS, "The DLPack device type and index."},
     {"__array__", METHOD(array), METH_VARARGS | METH_KEYWORDS, "A NumPy view, or a copy."},
     {"__reduce_ex__", reduce, METH_O, NULL},
     {0},
@@ -308,11 +235,22 @@ PyTypeObject TensorType = {
     .tp_methods = methods,
 };
 
+int tensor_add_attribute(const char *name, PyObject *stolen) {
+    int status = stolen ? PyDict_SetItemString(TensorType.tp_dict, name, stolen) : -1;
+    Py_XDECREF(stolen);
+    PyType_Modified(&TensorType);
+    return status;
+}
+
+int tensor_add_methods(PyMethodDef *added) {
+    for (; added->ml_name; added++)
+        if (tensor_add_attribute(added->ml_name, PyDescr_NewMethod(&TensorType, added)) < 0)
+            return -1;
+    return 0;
+}
+
 int tensor_init(PyObject *module) {
     if (cache_init(&dtypes) < 0 || cache_init(&devices) < 0)
         return -1;
-    operators_fill_slots(&TensorType);
-    if (PyModule_AddType(module, &TensorType) < 0)
-        return -1;
-    return operators_init(module, &TensorType);
+    return PyModule_AddType(module, &TensorType);
 }

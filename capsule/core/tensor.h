@@ -1,5 +1,5 @@
-/* The Tensor type: a manager as a Python object. It knows no later floor; they reach it through
- * the operator table and the guard. */
+/* The Tensor type: a manager as a Python object. Higher layers add their own methods to it, and
+ * can have it call them through its guard. */
 #ifndef DLBRIDGE_TENSOR_H
 #define DLBRIDGE_TENSOR_H
 
@@ -27,11 +27,12 @@ PyObject *tensor_new_of_type(PyTypeObject *type, Manager *stolen);
 /* Runs the guard, then gives a view. The purpose is `names.export` or `names.inspect`. */
 Manager *tensor_view(PyObject *tensor, PyObject *purpose);
 
-/* A view that DLPack can describe, for a consumer that will use it on `stream` (may be None). */
-Manager *tensor_export(PyObject *tensor, PyObject *stream);
-
 /* Converter for "O&": borrows a Tensor's manager, without running the guard. */
 int convert_manager(PyObject *tensor, void *out);
+
+/* For higher layers, once the type is ready. The methods must last as long as the process. */
+int tensor_add_attribute(const char *name, PyObject *stolen);
+int tensor_add_methods(PyMethodDef *added);
 
 int tensor_init(PyObject *module);
 

@@ -4,6 +4,7 @@
 #include "copy/hostcopy.h"
 #include "protocols/ndarray.h"
 #include "crossing/source.h"
+#include "crossing/target.h"
 #include "core/tensor.h"
 
 static Cache targets; /* a name or a module -> Target */
@@ -81,8 +82,9 @@ static PyObject *cross_here(PyObject *x, const Target *target, const Request *re
     bool as_it_is = at_home && !asks_for_change(request);
     /* At home, only these can be read with nothing to set right first. */
     bool readable = !at_home || source->route == ROUTE_NDARRAY || source->declines;
-    Manager *manager =
-        readable && !as_it_is ? source_read(source, x, &(Consumer){Py_None, target}) : NULL;
+    Manager *manager = readable && !as_it_is
+                           ? source_read(source, x, &(Consumer){Py_None, &target->streams})
+                           : NULL;
     Py_DECREF(source);
     if (!manager)
         return as_it_is ? Py_NewRef(x) : NULL;
@@ -154,7 +156,7 @@ static PyObject *from_dlpack(PyObject *Py_UNUSED(module), PyObject *const *args,
 }
 
 static int parse_consumer(PyObject *args, PyObject **x, Consumer *consumer) {
-    return PyArg_ParseTuple(args, "OO!O", x, &TargetType, &consumer->target, &consumer->stream);
+    return PyArg_ParseTuple(args, "OO&O", x, convert_finder, &consumer->finder, &consumer->stream);
 }
 
 static PyObject *read_object(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -171,7 +173,10 @@ static PyObject *read_protocol(PyObject *Py_UNUSED(module), PyObject *args) {
     Consumer consumer;
     if (!parse_consumer(args, &x, &consumer))
         return NULL;
-    return tensor_new(source_read_protocol(x, &consumer));
+    Source *source = source_for(x);
+    Manager *manager = source ? source_read_protocol(source, x, &consumer) : NULL;
+    Py_XDECREF(source);
+    return tensor_new(manager);
 }
 
 static PyObject *check(PyObject *Py_UNUSED(module), PyObject *args) {

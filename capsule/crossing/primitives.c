@@ -128,7 +128,7 @@ static PyObject *producer_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     Manager *manager;
     if (!convert_manager(tensor, &manager))
         return NULL;
-    return Py_NewRef(manager->root->producer ? manager->root->producer : Py_None);
+    return Py_NewRef(manager->root->ask_producer ? manager->root->producer : Py_None);
 }
 
 static PyObject *counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {

@@ -48,33 +48,54 @@ static bool is_on_host(const Manager *manager) {
 
 /* A caller's stream may be meant for a device that host memory is about to be copied to, so it is
  * looked at only for device memory. */
-Manager *source_read_protocol(PyObject *object, const Consumer *consumer) {
+Manager *source_read_protocol(const Source *source, PyObject *object, const Consumer *consumer) {
     DLDevice device;
-    Stream stream;
+    StreamChoice choice;
     if (ask_device(object, &device) < 0 ||
-        stream_resolve(device_is_host(device) ? &(Consumer){Py_None, NULL} : consumer, device,
-                       &stream) < 0)
+        consumer_choose_stream(device_is_host(device) ? &(Consumer){Py_None, NULL} : consumer,
+                               device, &choice) < 0)
         return NULL;
-    Manager *manager = import_protocol(object, stream.argument, Py_None);
+    /* On CUDA, None also means the legacy default stream, but JAX then blocks the host. */
+    bool by_default = choice.argument == Py_None || !choice.stream.handle;
+    if (source->needs_stream && by_default && device_is_cuda(device))
+        Py_SETREF(choice.argument, PyLong_FromVoidPtr(CU_STREAM_LEGACY));
+    Manager *manager = import_protocol(object, choice.argument, Py_None);
     if (manager && !is_on_host(manager)) {
         if (device_is_host(device)) /* it did not say where it is */
-            stream.lane.device = DESCRIPTION(manager)->device.device_id;
-        manager = unless_failed(stream_note_export(manager, object, &stream), manager);
+            choice.stream.device = DESCRIPTION(manager)->device.device_id;
+        manager = unless_failed(choice_note_export(&choice, manager, object), manager);
     }
-    stream_clear(&stream);
+    choice_clear(&choice);
     return manager;
 }
 
-/* A table orders no streams. We can do that on CUDA; elsewhere it takes `__dlpack__`. */
-static Manager *after_table(Manager *manager, const DLPackExchangeAPI *table, PyObject *object,
-                            const Consumer *consumer) {
+static PyObject *producer_stream(const Source *source, PyObject *object, int device) {
+    if (source->stream_of != Py_None) {
+        PyObject *args[] = {object, PyLong_FromLong(device)};
+        PyObject *stream = args[1] ? PyObject_Vectorcall(source->stream_of, args, 2, NULL) : NULL;
+        Py_XDECREF(args[1]);
+        return stream;
+    }
+    CUstream handle;
+    return exchange_current_stream(source->table, device, &handle) < 0 ? NULL
+                                                                       : PyLong_FromVoidPtr(handle);
+}
+
+/* For a route that orders no streams. We can do that on CUDA; elsewhere it takes `__dlpack__`. */
+static Manager *put_in_order(Manager *manager, const Source *source, PyObject *object,
+                             const Consumer *consumer) {
     if (!manager || is_on_host(manager))
         return manager;
-    if (device_is_cuda(DESCRIPTION(manager)->device) && cuda_is_present())
-        return unless_failed(stream_order_after_table(manager, table, consumer), manager);
+    DLDevice device = DESCRIPTION(manager)->device;
+    if (device_is_cuda(device) && cuda_is_present()) {
+        PyObject *stream = producer_stream(source, object, device.device_id);
+        int status = stream ? consumer_follow(consumer, manager, stream) : -1;
+        Py_XDECREF(stream);
+        return unless_failed(status, manager);
+    }
     uint32_t signs = manager->traits & (TRAIT_CONJUGATED | TRAIT_NEGATED);
     manager_release(manager);
-    if ((manager = source_read_protocol(object, consumer)))
+    if ((manager = source_read_protocol(source, object, consumer)))
         manager->traits |= signs;
     return manager;
 }
@@ -87,13 +108,22 @@ static Manager *read_table(const DLPackExchangeAPI *table, PyObject *object) {
     return NULL;
 }
 
+static Manager *read_by_call(PyObject *export, PyObject *object) {
+    PyObject *capsule = PyObject_CallOneArg(export, object);
+    if (capsule != Py_None)
+        return import_result(object, capsule);
+    Py_DECREF(capsule);
+    return NULL;
+}
+
 static Manager *handed_over(Manager *manager, const Consumer *consumer) {
     if (!manager || is_on_host(manager))
         return manager;
-    return unless_failed(stream_hand_over(manager, consumer), manager);
+    return unless_failed(consumer_hand_over(consumer, manager), manager);
 }
 
 static Manager *follow_route(const Source *source, PyObject *object, const Consumer *consumer) {
+    Manager *manager;
     switch (source->route) {
     case ROUTE_TENSOR:
         return tensor_check(object) ? handed_over(tensor_view(object, names.export), consumer)
@@ -101,17 +131,18 @@ static Manager *follow_route(const Source *source, PyObject *object, const Consu
     case ROUTE_NDARRAY:
         return is_ndarray(object) ? import_ndarray(object) : NULL;
     case ROUTE_PYTORCH:
-        return after_table(import_pytorch(object, source->table, source->helper), source->table,
-                           object, consumer);
+        manager = import_pytorch(object, source->table, source->helper);
+        return put_in_order(manager, source, object, consumer);
     case ROUTE_TABLE:
-        return after_table(read_table(source->table, object), source->table, object, consumer);
+        return put_in_order(read_table(source->table, object), source, object, consumer);
     case ROUTE_BUFFER:
         return import_buffer(object);
     case ROUTE_CALL:
-        return handed_over(import_result(object, PyObject_CallOneArg(source->helper, object)),
-                           consumer);
+        manager = read_by_call(source->helper, object);
+        return source->stream_of == Py_None ? handed_over(manager, consumer)
+                                            : put_in_order(manager, source, object, consumer);
     case ROUTE_PROTOCOL:
-        return source_read_protocol(object, consumer);
+        return source_read_protocol(source, object, consumer);
     default:
         return NULL;
     }
@@ -143,14 +174,15 @@ Manager *source_read(const Source *source, PyObject *object, const Consumer *con
 }
 
 static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"route", "table", "helper",    "when",     "kind_of",
-                               "kinds", "home",  "immutable", "declines", NULL};
-    int route, immutable = 0, declines = 0;
+    static char *keywords[] = {"route",    "table",     "helper",       "when",
+                               "kind_of",  "kinds",     "home",         "immutable",
+                               "declines", "stream_of", "needs_stream", NULL};
+    int route, immutable = 0, declines = 0, needs_stream = 0;
     PyObject *capsule = Py_None, *helper = Py_None, *when = Py_None, *home = Py_None;
-    PyObject *kind_of = Py_None, *kinds = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "i|$OOOOOOpp", keywords, &route, &capsule,
-                                     &helper, &when, &kind_of, &kinds, &home, &immutable,
-                                     &declines))
+    PyObject *kind_of = Py_None, *kinds = Py_None, *stream_of = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "i|$OOOOOOppOp", keywords, &route, &capsule,
+                                     &helper, &when, &kind_of, &kinds, &home, &immutable, &declines,
+                                     &stream_of, &needs_stream))
         return NULL;
     const DLPackExchangeAPI *table = exchange_table_of(capsule);
     if ((route == ROUTE_TABLE && !table) ||
@@ -169,6 +201,8 @@ static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     self->home = Py_NewRef(home);
     self->immutable = immutable;
     self->declines = declines;
+    self->stream_of = Py_NewRef(stream_of);
+    self->needs_stream = needs_stream;
     return (PyObject *)self;
 }
 
@@ -179,6 +213,7 @@ static void source_dealloc(PyObject *object) {
     Py_DECREF(self->kind_of);
     Py_DECREF(self->kinds);
     Py_DECREF(self->home);
+    Py_DECREF(self->stream_of);
     Py_TYPE(self)->tp_free(self);
 }
 

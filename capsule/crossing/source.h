@@ -2,7 +2,7 @@
 #ifndef DLBRIDGE_SOURCE_H
 #define DLBRIDGE_SOURCE_H
 
-#include "cuda/streams.h"
+#include "protocols/consumer.h"
 
 typedef enum {
     ROUTE_PYTHON,   /* none in C: containers, Arrow data, array interfaces, and the rest */
@@ -11,7 +11,7 @@ typedef enum {
     ROUTE_PYTORCH,  /* the table and `helper`; see pytorch.h */
     ROUTE_TABLE,    /* the C exchange table */
     ROUTE_BUFFER,   /* the buffer protocol */
-    ROUTE_CALL,     /* `helper(object)` gives a capsule */
+    ROUTE_CALL,     /* `helper(object)` gives a capsule, or None to leave it to Python */
     ROUTE_PROTOCOL, /* `__dlpack__` */
 } Route;
 
@@ -22,9 +22,13 @@ typedef struct {
     PyObject *helper;
     PyObject *when;            /* the route applies only while `when()` is True; or None */
     PyObject *kind_of, *kinds; /* and only if `kind_of(object) in kinds`; or None */
-    PyObject *home;            /* the Target that these objects belong to, or None */
-    bool immutable;            /* by convention, whatever the export says */
-    bool declines;             /* where the route fails, Python knows another or a better message */
+    /* `(object, index) -> stream`, for a route that orders nothing itself: the CUDA stream of the
+     * object's pending work, in whose order its allocator also reuses memory. Or None. */
+    PyObject *stream_of;
+    PyObject *home;    /* the Target that these objects belong to, or None */
+    bool immutable;    /* by convention, whatever the export says */
+    bool needs_stream; /* its `__dlpack__` mistakes -1 for a handle */
+    bool declines;     /* where the route fails, Python knows another or a better message */
 } Source;
 
 Source *source_for(PyObject *object);
@@ -37,7 +41,7 @@ void source_forget(void);
 Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer);
 
 /* Reads an object through `__dlpack__`, in order on the consumer's stream. */
-Manager *source_read_protocol(PyObject *object, const Consumer *consumer);
+Manager *source_read_protocol(const Source *source, PyObject *object, const Consumer *consumer);
 
 int source_init(PyObject *module);
 

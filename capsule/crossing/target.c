@@ -109,7 +109,10 @@ static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     self->table = table;
     self->shortcut = Py_NewRef(shortcut);
     self->receive = Py_NewRef(receive);
-    self->current_stream = Py_NewRef(current_stream);
+    self->streams.current = Py_NewRef(current_stream);
+    for (int32_t type = 0; current_stream != Py_None && type < 32; type++)
+        self->streams.device_types |= (uint32_t)rules_keep_device(&constraints, (DLDevice){type, 0})
+                                      << type;
     return (PyObject *)self;
 }
 
@@ -118,7 +121,7 @@ static void target_dealloc(PyObject *object) {
     Py_DECREF(self->constraints.allows_64_bits);
     Py_DECREF(self->shortcut);
     Py_DECREF(self->receive);
-    Py_DECREF(self->current_stream);
+    Py_DECREF(self->streams.current);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -129,6 +132,15 @@ PyTypeObject TargetType = {
     .tp_new = target_new,
     .tp_dealloc = target_dealloc,
 };
+
+int convert_finder(PyObject *target, void *out) {
+    if (!Py_IS_TYPE(target, &TargetType)) {
+        PyErr_SetString(PyExc_TypeError, "expected a Target");
+        return 0;
+    }
+    *(const StreamFinder **)out = &((Target *)target)->streams;
+    return 1;
+}
 
 int target_init(PyObject *module) {
     return PyModule_AddType(module, &TargetType);

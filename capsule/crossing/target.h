@@ -3,6 +3,7 @@
 #define DLBRIDGE_TARGET_H
 
 #include "crossing/rules.h"
+#include "protocols/consumer.h"
 
 typedef enum {
     WAY_CALL,    /* `receive(tensor)` */
@@ -19,8 +20,7 @@ typedef struct {
     const DLPackExchangeAPI *table;
     PyObject *shortcut;
     PyObject *receive;
-    PyObject *current_stream; /* `(device_type, device_id) -> stream`, or None */
-    atomic_bool has_started_cuda;
+    StreamFinder streams;
 } Target;
 
 extern PyTypeObject TargetType;
@@ -28,6 +28,9 @@ extern PyTypeObject TargetType;
 /* The target's array on `device`, for a tensor that the rules allow it to share. Steals the
  * manager, also on failure. */
 PyObject *target_deliver(const Target *target, Manager *stolen, DLDevice device, int writable);
+
+/* Converter for "O&": a Target to the `finder` of a Consumer. */
+int convert_finder(PyObject *target, void *out);
 
 int target_init(PyObject *module);
 

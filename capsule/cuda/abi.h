@@ -11,14 +11,20 @@
     X(CUDA_ERROR_NOT_INITIALIZED, 3) \
     X(CUDA_ERROR_NOT_READY, 600) \
     X(CUDA_ERROR_NOT_SUPPORTED, 801) \
+    X(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900) \
+    X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906) \
     X(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 115) \
     X(CU_EVENT_DISABLE_TIMING, 2) \
+    X(CU_MEM_ALLOCATION_TYPE_PINNED, 1) \
+    X(CU_MEM_LOCATION_TYPE_DEVICE, 1) \
     X(CU_MEMHOSTALLOC_PORTABLE, 1) \
     X(CU_MEMORYTYPE_HOST, 1) \
+    X(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 4) \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2) \
     X(CU_POINTER_ATTRIBUTE_IS_MANAGED, 8) \
     X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9) \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2) \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0) \
     X(CU_STREAM_NON_BLOCKING, 1)
 
 #define CUDA_REQUIRED(X) \
@@ -46,6 +52,10 @@
     X(cuPointerGetAttribute, void *, CUpointer_attribute, CUdeviceptr) \
     X(cuStreamCreate, CUstream *, unsigned) \
     X(cuStreamDestroy_v2, CUstream) \
+    X(cuStreamGetCtx, CUstream, CUcontext *) \
+    X(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *) \
+    X(cuStreamSynchronize, CUstream) \
+    X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *) \
     X(cuStreamWaitEvent, CUstream, CUevent, unsigned) \
     X(cuEventCreate, CUevent *, unsigned) \
     X(cuEventDestroy_v2, CUevent) \
@@ -55,21 +65,38 @@
 
 /* Older drivers lack these. */
 #define CUDA_OPTIONAL(X) \
-    X(cuMemAllocAsync, CUdeviceptr *, size_t, CUstream) \
+    X(cuMemPoolCreate, CUmemoryPool *, const CUmemPoolProps *) \
+    X(cuMemPoolSetAttribute, CUmemoryPool, CUmemPool_attribute, void *) \
+    X(cuMemPoolDestroy, CUmemoryPool) \
+    X(cuMemAllocFromPoolAsync, CUdeviceptr *, size_t, CUmemoryPool, CUstream) \
     X(cuMemFreeAsync, CUdeviceptr, CUstream) \
-    X(cuCtxRecordEvent, CUcontext, CUevent) \
-    X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)
+    X(cuCtxRecordEvent, CUcontext, CUevent)
 /* clang-format on */
 
+/* CUmemPoolProps. What later releases have added lies in `reserved`, and is zero by default. */
+typedef struct {
+    unsigned allocType, handleTypes;
+    struct {
+        unsigned type;
+        int id;
+    } location;
+    void *win32SecurityAttributes;
+    unsigned char reserved[64];
+} PoolProperties;
+
 #ifndef CUDA_VERSION /* defined where the test has included the real header */
-typedef unsigned CUresult, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode;
+typedef unsigned CUresult, CUdevice_attribute, CUpointer_attribute, CUmemPool_attribute;
+typedef unsigned CUstreamCaptureMode, CUstreamCaptureStatus;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
+typedef struct CUmemPoolHandle_st *CUmemoryPool;
+typedef PoolProperties CUmemPoolProps;
 
 #define CU_STREAM_LEGACY ((CUstream)1)
+#define CU_STREAM_PER_THREAD ((CUstream)2)
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CUDA_CONSTANTS(AS_ENUMERATOR) };

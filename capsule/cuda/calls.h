@@ -1,4 +1,4 @@
-/* CUDA for the Python floors: allocation, transfers, streams and events. */
+/* Streams and events for dlbridge/streams.py. */
 #ifndef DLBRIDGE_CUDA_CALLS_H
 #define DLBRIDGE_CUDA_CALLS_H
 

@@ -104,7 +104,7 @@ static CUresult retain_context(int device) {
     CUresult result = driver.cuDeviceGet(&devices[device].handle, device);
     if (result || (result = driver.cuDevicePrimaryCtxRetain(&context, devices[device].handle)))
         return result;
-    if (driver.cuMemAllocAsync && driver.cuMemFreeAsync)
+    if (driver.cuMemPoolCreate)
         driver.cuDeviceGetAttribute(&pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
                                     devices[device].handle);
     devices[device].pools = pools;
@@ -144,6 +144,12 @@ int cuda_check(CUresult result, const char *doing, int device) {
                      "cannot %s on cuda:%d: out of memory. Free arrays, or what other frameworks "
                      "cache (torch.cuda.empty_cache()).",
                      doing, device);
+    else if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+        PyErr_Format(hooks.DeviceError,
+                     "cannot %s on cuda:%d while a CUDA graph is being captured. During a "
+                     "capture, make the capturing stream the current one of both frameworks, and "
+                     "leave copies from or to the host for before or after.",
+                     doing, device);
     else
         PyErr_Format(hooks.DeviceError,
                      "cannot %s on cuda:%d: the driver says %s. An earlier kernel may be the "
@@ -160,51 +166,13 @@ bool cuda_has_pools(int device) {
     return devices[device].pools;
 }
 
-static CUresult create_and_record(Event *event, CUstream stream) {
-    CUresult result = driver.cuEventCreate(&event->handle, CU_EVENT_DISABLE_TIMING);
-    if (result)
-        event->handle = NULL;
-    else if (stream)
-        result = driver.cuEventRecord(event->handle, stream);
-    else
-        result = driver.cuCtxRecordEvent
-                     ? driver.cuCtxRecordEvent(cuda_context(event->device), event->handle)
-                     : CUDA_ERROR_NOT_SUPPORTED;
-    return result;
-}
-
-CUresult event_record(Event *event, int device, CUstream stream) {
-    CUresult result;
-    *event = (Event){NULL, device};
-    IN_CONTEXT(device, result, create_and_record(event, stream));
-    if (result)
-        event_destroy(event);
-    return result;
-}
-
-CUresult event_hold_back(Event event, int device, CUstream stream) {
-    CUresult result;
-    IN_CONTEXT(device, result, driver.cuStreamWaitEvent(stream, event.handle, 0));
-    return result;
-}
-
-CUresult event_synchronize(Event event) {
-    CUresult result;
-    IN_CONTEXT(event.device, result, driver.cuEventSynchronize(event.handle));
-    return result;
-}
-
-CUresult event_query(Event event) {
-    CUresult result;
-    IN_CONTEXT(event.device, result, driver.cuEventQuery(event.handle));
-    return result;
-}
-
-void event_destroy(Event *event) {
-    CUresult ignored;
-    if (event->handle)
-        IN_CONTEXT(event->device, ignored, driver.cuEventDestroy_v2(event->handle));
-    event->handle = NULL;
+int cuda_current_device(int otherwise) {
+    CUdevice current, handle;
+    if (driver.cuCtxGetDevice(&current) == CUDA_SUCCESS)
+        for (int i = 0; i < device_count; i++)
+            if (driver.cuDeviceGet(&handle, i) == CUDA_SUCCESS && handle == current)
+                return i;
+    return otherwise;
 }
 
 static PyObject *cuda_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
@@ -227,13 +195,8 @@ static PyObject *cuda_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 }
 
 /* The device that a framework has made current on this thread, else the first. */
-static PyObject *cuda_current_device(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
-    CUdevice current, handle;
-    if (!forked && cuda_is_present() && driver.cuCtxGetDevice(&current) == CUDA_SUCCESS)
-        for (int i = 0; i < device_count; i++)
-            if (driver.cuDeviceGet(&handle, i) == CUDA_SUCCESS && handle == current)
-                return PyLong_FromLong(i);
-    return PyLong_FromLong(0);
+static PyObject *current_device(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromLong(!forked && cuda_is_present() ? cuda_current_device(0) : 0);
 }
 
 /* Where an address is, as a DLPack device. With no driver, nothing can say more than "cuda:0". */
@@ -265,7 +228,7 @@ static void note_fork(void) {
 
 static PyMethodDef functions[] = {
     {"cuda_describe", cuda_describe, METH_NOARGS, NULL},
-    {"cuda_current_device", cuda_current_device, METH_NOARGS, NULL},
+    {"cuda_current_device", current_device, METH_NOARGS, NULL},
     {"cuda_locate", cuda_locate, METH_O, NULL},
     {0},
 };

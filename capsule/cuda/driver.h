@@ -30,28 +30,23 @@ int cuda_check(CUresult result, const char *doing, int device);
 CUcontext cuda_context(int device);
 bool cuda_has_pools(int device);
 
-/* Evaluates `call` with the device's context current, and leaves the thread's own as it was. */
+/* Evaluates `call` with the device's context current, and leaves the thread's own as it was. The
+ * thread's capture mode is relaxed meanwhile: otherwise an allocation or a query of ours would end
+ * a graph capture that has nothing to do with it. */
 #define IN_CONTEXT(device, result, call)                                                           \
     do {                                                                                           \
+        CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;                                 \
         CUcontext popped;                                                                          \
         if (((result) = driver.cuCtxPushCurrent_v2(cuda_context(device))) == CUDA_SUCCESS) {       \
+            driver.cuThreadExchangeStreamCaptureMode(&mode);                                       \
             (result) = (call);                                                                     \
+            driver.cuThreadExchangeStreamCaptureMode(&mode);                                       \
             driver.cuCtxPopCurrent_v2(&popped);                                                    \
         }                                                                                          \
     } while (0)
 
-/* A point in a device's work. The holder gives it to `event_destroy`, which takes an empty one. */
-typedef struct {
-    CUevent handle;
-    int device;
-} Event;
-
-/* Marks all that is queued on `stream`, or on the whole device if `stream` is null. */
-CUresult event_record(Event *event, int device, CUstream stream);
-CUresult event_hold_back(Event event, int device, CUstream stream); /* the stream waits */
-CUresult event_synchronize(Event event);                            /* the thread waits */
-CUresult event_query(Event event);
-void event_destroy(Event *event);
+/* The device whose context is current on this thread, or `otherwise`. */
+int cuda_current_device(int otherwise);
 
 /* Runs `last_words`, then releases the contexts, once the interpreter is gone. */
 void cuda_at_exit(void (*last_words)(void));

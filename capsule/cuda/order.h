@@ -1,46 +1,54 @@
 /* The work that is pending on CUDA memory. Each root manager may have a record of it: the last work
  * that we queued or were told of, and the streams to which the memory was handed. A new consumer
- * waits for all of that, and so does the memory's release.
+ * waits for all of that, and so does the memory's release (release.h).
  *
- * Device memory with no record is taken to be in use on the legacy default stream. */
+ * Device memory with no record is taken to be in use on the legacy default stream. While memory
+ * stays on one lasting stream, the driver is not called at all, which is what makes such a crossing
+ * safe inside a graph capture. */
 #ifndef DLBRIDGE_CUDA_ORDER_H
 #define DLBRIDGE_CUDA_ORDER_H
 
-#include "cuda/driver.h"
 #include "core/manager.h"
+#include "cuda/stream.h"
 
-typedef struct {
-    CUstream handle; /* never null: the legacy default stream is CU_STREAM_LEGACY */
-    int device;
-    PyObject *keeper; /* keeps the stream from being destroyed; or null */
-} Lane;
+#define MAX_USERS 16
+
+typedef struct Order {
+    Event last; /* whoever adds work first waits for all before it, so one event covers the past */
+    int user_count;
+    /* Of a stream that does not last we keep only the device. Its handle may dangle by the time of
+     * release, which then waits for everything that is queued on that device. */
+    uint64_t unwatched_devices;
+    /* The allocator hands the memory out again in the order of this stream, so work there need not
+     * be waited for. Its handle is null if it is not known. Owns its keeper. */
+    Stream origin;
+    bool left_origin;
+    bool frees_on_origin;    /* whether the release itself is work on that stream */
+    bool lends_pinned;       /* once exported, it may be in any library's transfer, on any device */
+    int marked, wait_count;  /* how far a release has got through `users`; the length of `waits` */
+    Stream users[MAX_USERS]; /* the lasting streams. Owns their keepers. */
+    Event waits[MAX_USERS + MAX_DEVICES + 1];
+} Order;
 
 /* The memory has just come from a producer, whose work is on `from`, for use on `to`. `from` is
  * null where the producer has itself made `to` wait. */
-int order_import(Manager *manager, const Lane *from, const Lane *to);
+int order_import(Manager *manager, const Stream *from, const Stream *to);
 
-/* Makes the lane wait for the pending work, and notes that the memory is now in use there. */
-int order_hand_over(Manager *manager, const Lane *lane);
+/* Makes the stream wait for the pending work, and notes that the memory is now in use there. */
+int order_hand_over(Manager *manager, const Stream *stream);
 
-/* For new pinned memory: if it is ever exported, its release waits for the devices in use. */
-int order_watch_exports(Manager *manager, const Lane *lane);
+/* Notes that the memory goes to a library that does not say which streams it uses. */
+int order_lose_track(Manager *manager);
 
-/* Bracket work of our own: the first makes the lane wait, the second marks the work's end. */
-int order_before_work(Manager *manager, const Lane *lane);
-int order_after_work(Manager *manager, const Lane *lane);
+/* For new memory of our own, allocated in the order of `stream` if it is `pooled`. */
+int order_allocated(Manager *manager, const Stream *stream, bool pooled);
+
+/* Bracket work of our own: the first makes the stream wait, the second marks the work's end. */
+int order_before_work(Manager *manager, const Stream *stream);
+int order_after_work(Manager *manager, const Stream *stream);
 
 /* Blocks the thread, without the GIL, until the pending work is done. */
 int order_wait(Manager *manager);
-
-/* For a root whose count has reached zero. True if the root was taken over, to be given to
- * `manager_finish` once its work is done. Needs no GIL. */
-bool order_defers_release(Manager *root);
-
-/* Frees a record. Needs the GIL. Takes null. */
-void order_free(struct Order *order);
-
-/* Releases the deferred roots whose work is done; with `wait`, all of them. */
-void order_collect(bool wait);
 
 int cuda_order_init(PyObject *module);
 

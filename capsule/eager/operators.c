@@ -1,6 +1,6 @@
 #include "eager/operators.h"
 
-#include <stdatomic.h>
+#include "core/tensor.h"
 
 /* clang-format off */
 #define BINARY(X) \
@@ -116,7 +116,8 @@ static int op_setitem(PyObject *self, PyObject *key, PyObject *value) {
     return status;
 }
 
-void operators_fill_slots(PyTypeObject *type) {
+int operators_fill_slots(PyObject *Py_UNUSED(module)) {
+    PyTypeObject *type = &TensorType;
 #define SLOT(name) .nb_##name = op_##name,
 #define SLOT_BOTH(name) .nb_##name = op_##name, .nb_inplace_##name = op_inplace_##name,
     static PyNumberMethods number = {.nb_power = op_power,
@@ -129,6 +130,7 @@ void operators_fill_slots(PyTypeObject *type) {
     type->tp_richcompare = op_compare;
     type->tp_hash = PyBaseObject_Type.tp_hash; /* by identity, although == is elementwise */
     type->tp_iter = op_iter;
+    return 0;
 }
 
 static PyObject *set_operators(PyObject *Py_UNUSED(module), PyObject *operators) {
@@ -143,27 +145,20 @@ static PyObject *set_operators(PyObject *Py_UNUSED(module), PyObject *operators)
     Py_RETURN_NONE;
 }
 
-static int add_descriptor(PyTypeObject *type, const char *name, PyObject *stolen) {
-    int status = stolen ? PyDict_SetItemString(type->tp_dict, name, stolen) : -1;
-    Py_XDECREF(stolen);
-    return status;
-}
-
-int operators_init(PyObject *module, PyTypeObject *type) {
+int operators_init(PyObject *module) {
 #define METHOD_ROW(name) {#name, METHOD(op_##name), METH_VARARGS | METH_KEYWORDS, NULL},
 #define PROPERTY_ROW(name) {#name, op_property, NULL, NULL, (void *)(intptr_t)OP_##name},
-    static PyMethodDef methods[] = {METHODS(METHOD_ROW)};
+    static PyMethodDef methods[] = {METHODS(METHOD_ROW){0}};
     static PyGetSetDef properties[] = {PROPERTIES(PROPERTY_ROW)};
     static PyMethodDef functions[] = {{"set_operators", set_operators, METH_O, NULL}, {0}};
-    for (size_t i = 0; i < COUNT(methods); i++)
-        if (add_descriptor(type, methods[i].ml_name, PyDescr_NewMethod(type, &methods[i])) < 0)
-            return -1;
+    if (tensor_add_methods(methods) < 0)
+        return -1;
     for (size_t i = 0; i < COUNT(properties); i++)
-        if (add_descriptor(type, properties[i].name, PyDescr_NewGetSet(type, &properties[i])) < 0)
+        if (tensor_add_attribute(properties[i].name,
+                                 PyDescr_NewGetSet(&TensorType, &properties[i])) < 0)
             return -1;
     /* So that `ndarray + tensor` comes here, and not to NumPy, where no tape would see it. */
-    if (add_descriptor(type, "__array_priority__", PyFloat_FromDouble(1000)) < 0)
+    if (tensor_add_attribute("__array_priority__", PyFloat_FromDouble(1000)) < 0)
         return -1;
-    PyType_Modified(type);
     return PyModule_AddFunctions(module, functions);
 }

@@ -6,9 +6,9 @@
 #include "core/interpreter.h"
 
 /* Before the type is made ready. */
-void operators_fill_slots(PyTypeObject *type);
+int operators_fill_slots(PyObject *module);
 
 /* After: adds the methods and properties that go through the table. */
-int operators_init(PyObject *module, PyTypeObject *type);
+int operators_init(PyObject *module);
 
 #endif

@@ -2,8 +2,9 @@
 
 #include "protocols/capsules.h"
 #include "core/storage.h"
-#include "cuda/streams.h"
 #include "core/tensor.h"
+#include "protocols/consumer.h"
+#include "protocols/export.h"
 
 #define TABLE_NAME "dlpack_exchange_api"
 
@@ -19,6 +20,13 @@ const DLPackExchangeAPI *exchange_table_of(PyObject *capsule) {
     bool whole = table && table->managed_tensor_from_py_object_no_sync &&
                  table->managed_tensor_to_py_object_no_sync && table->current_work_stream;
     return whole ? table : NULL;
+}
+
+int exchange_current_stream(const DLPackExchangeAPI *table, int device, CUstream *handle) {
+    void *current = NULL;
+    int status = table->current_work_stream(kDLCUDA, device, &current);
+    *handle = current ? current : CU_STREAM_LEGACY;
+    return status == 0 ? 0 : -1;
 }
 
 /* May be called without the GIL. */
@@ -70,7 +78,7 @@ static int import_managed(DLManagedTensorVersioned *stolen, void **out) {
     Manager *manager = import_versioned(stolen);
     PyObject *stream = manager ? current_stream(DESCRIPTION(manager)->device) : NULL;
     *out = NULL;
-    if (stream && stream_hand_over(manager, &(Consumer){stream, NULL}) == 0) {
+    if (stream && consumer_hand_over(&(Consumer){stream, NULL}, manager) == 0) {
         manager->traits &= ~(uint32_t)TRAIT_PRODUCER_COPIED;
         *out = tensor_new(manager);
     } else {
@@ -104,12 +112,12 @@ static int current_work_stream(int32_t device_type, int32_t device_id, void **ou
     if (!device_is_cuda(device))
         return 0;
     PyGILState_STATE state = PyGILState_Ensure();
-    Stream stream;
+    StreamChoice choice;
     PyObject *current = current_stream(device);
-    int status = current ? stream_resolve(&(Consumer){current, NULL}, device, &stream) : -1;
+    int status = current ? consumer_choose_stream(&(Consumer){current, NULL}, device, &choice) : -1;
     if (status == 0) {
-        *out = stream.lane.handle == CU_STREAM_LEGACY ? NULL : stream.lane.handle;
-        stream_clear(&stream);
+        *out = choice.stream.handle == CU_STREAM_LEGACY ? NULL : choice.stream.handle;
+        choice_clear(&choice);
     }
     Py_XDECREF(current);
     PyGILState_Release(state);
@@ -129,17 +137,27 @@ static PyObject *has_table(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return PyBool_FromLong(exchange_table_of(capsule) != NULL);
 }
 
+static PyObject *table_stream(PyObject *Py_UNUSED(module), PyObject *const *args,
+                              Py_ssize_t count) {
+    const DLPackExchangeAPI *table = count == 2 ? exchange_table_of(args[0]) : NULL;
+    if (!table)
+        return PyErr_Format(PyExc_TypeError, "expected an exchange table and a device's index");
+    CUstream handle;
+    int device = (int)PyLong_AsLong(args[1]);
+    if (PyErr_Occurred() || exchange_current_stream(table, device, &handle) < 0)
+        return NULL;
+    return PyLong_FromVoidPtr(handle);
+}
+
 static PyMethodDef functions[] = {
+    {"table_stream", METHOD(table_stream), METH_FASTCALL, NULL},
     {"has_table", has_table, METH_O, NULL},
     {0},
 };
 
 int exchange_init(PyObject *module) {
     PyObject *capsule = PyCapsule_New(&our_table, TABLE_NAME, NULL);
-    int status =
-        capsule ? PyDict_SetItemString(TensorType.tp_dict, "__dlpack_c_exchange_api__", capsule)
-                : -1;
-    Py_XDECREF(capsule);
-    PyType_Modified(&TensorType);
-    return status < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    if (tensor_add_attribute("__dlpack_c_exchange_api__", capsule) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, functions);
 }

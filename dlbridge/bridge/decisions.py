@@ -17,7 +17,8 @@ from dlbridge.errors import (
     UnsupportedError,
 )
 from dlbridge.frameworks import Chunks, Consumer, Framework, resolve_target
-from dlbridge.streams import NumberedStream, current_device
+from dlbridge.spellings import KnownStream
+from dlbridge.streams import LEGACY_DEFAULT, PER_THREAD_DEFAULT, current_device
 from dlbridge.tensors import summary
 
 BIT = {name: 1 << place for place, name in enumerate(_capsule.REASONS)}
@@ -73,8 +74,9 @@ def make_request(
     device = example_device if device is None else device
     if device is not None:
         code, index = parse_device(device, Device(CUDA, -1))._pair
-        if code == CUDA and index >= 0 and type(stream) is int and stream > 0:
-            stream = NumberedStream(stream, index)  # it is the result's, wherever the source is
+        is_default = type(stream) is int and stream in (LEGACY_DEFAULT, PER_THREAD_DEFAULT)
+        if code == CUDA and index >= 0 and is_default:
+            stream = KnownStream(stream, index)  # it is the result's, wherever the source is
     return Request(
         framework,
         copy,

@@ -1,4 +1,4 @@
-"""`__array_interface__` and `__cuda_array_interface__`, as sources."""
+"""`__array_interface__` and `__cuda_array_interface__` as sources, and the latter for a Tensor."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.devices import CPU, is_host
+from dlbridge.devices import CPU, CUDA, CUDA_MANAGED, is_host
 from dlbridge.errors import MalformedError, UnsupportedError, a_type
 from dlbridge.frameworks import Consumer
 from dlbridge.frameworks.numpy import read_array
-from dlbridge.streams import Event, current_device
+from dlbridge.streams import LEGACY_DEFAULT, Event, current_device, in_use
 from dlbridge.tensors import checked_address, extent, integers
 
 
@@ -86,7 +86,29 @@ def read_cuda_interface(x: object, interface: Any, consumer: Consumer) -> Tensor
         if stream is not None and not (type(stream) is int and 0 < stream < 2**64):
             raise ValueError(f"its stream is {stream!r}, and must be None, 1, 2 or a handle.")
     if not is_host(tensor.device):
-        _capsule.hand_over(tensor, consumer.target, consumer.stream, stream or 0)
+        _capsule.hand_over(tensor, consumer.target, consumer.stream, stream)
     elif stream is not None:  # pinned memory, which the host may read at once
         Event(current_device().index, stream).synchronize()
     return tensor
+
+
+def _cuda_interface(tensor: Tensor) -> dict[str, Any]:
+    if tensor.device._pair[0] not in (CUDA, CUDA_MANAGED):
+        raise AttributeError(f"a tensor on {tensor.device} has no __cuda_array_interface__.")
+    if tensor.dtype not in dtypes.STANDARD:
+        raise AttributeError(f"__cuda_array_interface__ cannot describe {tensor.dtype}.")
+    # The reader should wait for the stream that we name, but torch.as_tensor does not. So every
+    # stream that it may be about to use waits too.
+    for stream in (LEGACY_DEFAULT, *in_use(tensor.device.index)):
+        tensor.__dlpack__(stream=stream, max_version=(1, 0))
+    return {
+        "version": 3,
+        "shape": tensor.shape,
+        "typestr": tensor.dtype.dtype.str,
+        "strides": tuple(stride * tensor.dtype.itemsize for stride in tensor.strides),
+        "data": (tensor.data_ptr if tensor.size else 0, tensor.readonly),
+        "stream": LEGACY_DEFAULT,
+    }
+
+
+_capsule.install(cuda_interface=_cuda_interface)

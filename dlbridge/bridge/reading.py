@@ -8,7 +8,6 @@ from typing import Any
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
-from dlbridge.devices import is_host
 from dlbridge.errors import NotAnArrayError, UnsupportedError, type_name
 from dlbridge.frameworks import Consumer, Reading, framework_of, read_arrow
 from dlbridge.tensors import as_immutable
@@ -37,10 +36,7 @@ def _is_sparse(x: object) -> bool:
 
 def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
     if is_capsule(x):
-        tensor = _capsule.read_capsule(x, consumer.consume)
-        if consumer.consume and not is_host(tensor.device):
-            _capsule.hand_over(tensor, consumer.target, consumer.stream)
-        return tensor
+        return consumer.hand_over(_capsule.read_capsule(x, consumer.consume))
     if hasattr(x, "__dlpack__"):
         return consumer.read(x)
     if _has_buffer(x):

@@ -6,10 +6,13 @@ engine, or on the device by the source's own framework, else by CuPy.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
+
+import numpy as np
 
 from dlbridge import _capsule, dtypes, streams
 from dlbridge._capsule import Tensor
+from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import fill, host_copy, may_overflow, range_error
 from dlbridge.bridge.decisions import Decision
 from dlbridge.bridge.overlap import overlaps
@@ -95,29 +98,42 @@ def fetch(source: Tensor, consumer: Consumer) -> Tensor:
     return _capsule.describe(address, source.shape, source.strides, key, (CPU, 0), traits, raw)
 
 
-def _check_range(array: Any, source: Tensor, dtype: DType) -> None:
+def _check_range(framework: Framework, array: Any, source: Tensor, dtype: DType) -> None:
     """A device's casts wrap around, so the extremes are fetched and cast by the copy engine."""
     if not may_overflow(source.dtype, dtype) or not source.size:
         return
-    ends = _capsule.empty((2,), source.dtype._key)
-    _capsule.as_ndarray(ends)[:] = array.min().item(), array.max().item()
+    if framework.extremes is not None:
+        ends = _capsule.from_dlpack(framework.extremes(array), device="cpu")
+    else:
+        ends = _capsule.from_dlpack(np.array([array.min().item(), array.max().item()]))
     if _capsule.copy(_capsule.empty((2,), dtype._key), ends) == _capsule.COPY_OVERFLOW:
         raise range_error(ends, dtype, subject=summary(source.dtype, source.shape))
+
+
+def _can_make(framework: Framework | None, dtype: DType) -> TypeGuard[Framework]:
+    if framework is None or framework.convert is None or dtype not in (framework.dtypes or [dtype]):
+        return False
+    is_wide = dtype.bits == (128 if dtype.code == dtypes.COMPLEX else 64)
+    return not is_wide or framework.allows_64_bits is None or framework.allows_64_bits()
+
+
+def _in_cupy(tensor: Tensor, writable: bool | None) -> Any:
+    start = f"cannot rearrange or cast {summary(tensor.dtype, tensor.shape)} on {tensor.device}"
+    try:
+        return _capsule.to(tensor, "cupy", copy=False, writable=writable)
+    except MissingPackageError as error:
+        raise DeviceError(f"{start}: that takes CuPy's kernels, and {error}") from None
+    except BridgeError as error:
+        raise DeviceError(f"{start}: {error} Do it on the host, with device='cpu'.") from error
 
 
 def _converter(x: Any, source: Tensor, dtype: DType) -> tuple[Framework, Any]:
     """A framework that can copy this tensor on its device, and its array for it."""
     own = framework_of(type(x))
-    if own is not None and own.convert is not None and dtype in (own.dtypes or [dtype]):
+    if _can_make(own, dtype):
         return own, x
-    start = f"cannot rearrange or cast {summary(source.dtype, source.shape)} on {source.device}"
-    try:
-        cupy = framework_named("cupy")
-        return cupy, _capsule.to(source, "cupy", copy=False, writable=False)
-    except MissingPackageError as error:
-        raise DeviceError(f"{start}: that takes CuPy's kernels, and {error}") from None
-    except BridgeError as error:
-        raise DeviceError(f"{start}: {error} Do it on the host, with device='cpu'.") from error
+    array = _in_cupy(source, writable=False)
+    return framework_named("cupy"), array
 
 
 def _converted(
@@ -136,7 +152,8 @@ def as_block(
     """A row-major copy of a device's tensor, made by a framework's kernels."""
     framework, array = _converter(x, source, dtype)
     try:
-        _check_range(array, source, dtype)
+        with auditing.paused():
+            _check_range(framework, array, source, dtype)
         return _converted(framework, array, dtype, device or source.device, consumer)
     except BridgeError:
         raise
@@ -196,8 +213,15 @@ def to_device(x: Any, reading: Tensor | Chunks, decision: Decision) -> Tensor:
             return _through_target(reading, decision)
         return as_block(x, source, dtype, consumer, device)
 
-    if not from_host and source.size and not is_block(source, dtype, decision.packed):
-        here = Device(CUDA, source.device.index)
+    here = Device(CUDA, source.device.index)
+    if (
+        not from_host
+        and source.size
+        and (
+            not is_block(source, dtype, decision.packed)
+            or (here == device and streams.is_capturing())
+        )
+    ):  # a graph can hold only the memory that its own framework allocates
         source = as_block(x, source, dtype, consumer, here)
         if here == device:
             return source
@@ -211,21 +235,39 @@ def to_device(x: Any, reading: Tensor | Chunks, decision: Decision) -> Tensor:
     return result
 
 
-def fill_on_device(view: Tensor, x: Any, values: Tensor | Chunks, consumer: Consumer) -> None:
-    """`copy_into`, where the destination is on a device."""
+def _scatter(destination: Any, view: Tensor, x: Any, consumer: Consumer) -> None:
+    """Fills a view that is no block, by a kernel of its own framework or else of CuPy's."""
+    framework = framework_of(type(destination))
+    if framework is None or framework.scatter is None:
+        framework, destination = framework_named("cupy"), _in_cupy(view, writable=None)
+    assert framework.scatter is not None and framework.current_stream is not None
+    with auditing.paused():
+        whole = _capsule.to(x, framework.name, device=view.device, dtype=view.dtype, copy=True)
+    framework.scatter(destination, whole)
+    kernels_stream = framework.current_stream(*view.device._pair)
+    _capsule.hand_over(view, consumer.target, consumer.stream, kernels_stream)
+
+
+def fill_on_device(
+    destination: Any, view: Tensor, x: Any, values: Tensor | Chunks, consumer: Consumer
+) -> None:
+    """`copy_into(destination, x)`, where `view`, the destination's memory, is on a device."""
     packed = bool(view._traits & _capsule.TRAIT_PACKED)
     first = values.parts[0] if isinstance(values, Chunks) else values
     if not is_cuda(view.device) or not (is_host(first.device) or is_cuda(first.device)):
-        raise DeviceError(f"cannot copy from {first.device} to {view.device}: only CUDA is driven.")
+        raise DeviceError(
+            f"cannot copy from {first.device} to {view.device}: dlbridge drives only CUDA "
+            "devices. Use the framework's own assignment."
+        )
     if not is_block(view, view.dtype, packed):
-        whole = _capsule.to(x, "cupy", device=view.device, dtype=view.dtype, copy=True)
-        _capsule.to(view, "cupy", copy=False)[...] = whole
+        _scatter(destination, view, x, consumer)
     elif is_host(first.device):
         upload(view, values, consumer, narrowing=False)
     else:
         if not is_block(first, view.dtype, packed):
             first = as_block(x, first, view.dtype, consumer)
         elif overlaps(view, first):
-            first = _capsule.from_dlpack(first, copy=True)
+            with auditing.paused():
+                first = _capsule.from_dlpack(first, copy=True)
         _capsule.cuda_transfer(view, first, *_work_for(consumer, view.device))
     _capsule.hand_over(view, consumer.target, consumer.stream)

@@ -102,7 +102,7 @@ def copy_into(destination: Any, source: Any) -> None:
     for listener in listeners:
         listener(view)
     if not is_host(view.device):
-        transfers.fill_on_device(view, source, values, consumer)
+        transfers.fill_on_device(opened, view, source, values, consumer)
     else:
         _capsule.wait_for(view)  # a transfer may still be reading it
         _fill_on_host(view, values, first, consumer)

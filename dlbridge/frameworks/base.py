@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
-from dlbridge.devices import CPU, Device
+from dlbridge.devices import CPU, Device, is_host
 from dlbridge.dtypes import DType
+from dlbridge.spellings import Spellings
 
 LAYOUTS = {
     "byte_strides": _capsule.LAYOUT_BYTE_STRIDES,
@@ -24,6 +25,7 @@ READ_ONLY_RULES = {
     "ignored": _capsule.READ_ONLY_IGNORED,
     "always": _capsule.READ_ONLY_ALWAYS,
 }
+_NO_SPELLINGS = Spellings()
 
 
 class Consumer(NamedTuple):
@@ -38,6 +40,12 @@ class Consumer(NamedTuple):
         """Reads by the core's route for this type, or else through `__dlpack__`."""
         tensor = _capsule.read(x, self.target, self.stream)
         return _capsule.read_protocol(x, self.target, self.stream) if tensor is None else tensor
+
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        """For memory that came with no stream: it is taken to be ready on the default one."""
+        if self.consume and not is_host(tensor.device):
+            _capsule.hand_over(tensor, self.target, self.stream)
+        return tensor
 
 
 class Chunks(NamedTuple):
@@ -76,6 +84,7 @@ class Framework:
     packing: int = _capsule.PACKING_NONE
     allows_64_bits: Callable[[], bool] | None = None
     current_stream: Callable[[int, int], Any] | None = None
+    spellings: Spellings = _NO_SPELLINGS
 
     # What it takes only by copying.
     copied_dtypes: Collection[DType] | None = ()
@@ -103,6 +112,10 @@ class Framework:
     """A view that autodiff does not follow, if it follows the array given; else None."""
     convert: Callable[[Any, DType, Device], Any] | None = None
     """A row-major copy, made by its own kernels."""
+    extremes: Callable[[Any], Any] | None = None
+    """An array of the least and the greatest element, in any dtype that holds them exactly."""
+    scatter: Callable[[Any, Any], object] | None = None
+    """Fills one of its device arrays, of any layout, from another with the same shape and dtype."""
     open_for_writing: Callable[[Any], Any] | None = None
     """Notes that an array is about to be overwritten, and gives the view to write through."""
     assign: Callable[[Any, Callable[[Any], Any]], None] | None = None

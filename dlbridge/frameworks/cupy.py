@@ -12,20 +12,41 @@ from dlbridge.devices import CUDA, CUDA_MANAGED, ROCM, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks.base import Consumer, Framework
+from dlbridge.spellings import KnownStream, Spellings
+from dlbridge.streams import LEGACY_DEFAULT, PER_THREAD_DEFAULT
 from dlbridge.tensors import add_traits
+
+_IS_HIP = cupy.cuda.runtime.is_hip
+_DEFAULT_STREAM = 0 if _IS_HIP else LEGACY_DEFAULT
+_DTYPES = dtypes.STANDARD + dtypes.named("bfloat16")
+_PLAIN = {dtype.dtype for dtype in dtypes.STANDARD}
+_get_current_stream = cupy.cuda.get_current_stream
+
+
+def _export(x: Any) -> Any:
+    """A capsule with no ordering. None for an array that CuPy's export would describe wrongly: it
+    rounds strides down to whole elements, and takes float8_e5m2 for an IEEE float."""
+    if x.dtype not in _PLAIN and x.dtype.name != "bfloat16":
+        return None
+    if not x._c_contiguous and _has_byte_strides(x):
+        return None
+    return x.__dlpack__(stream=-1)
+
+
+def _has_byte_strides(x: Any) -> bool:
+    return any(s % x.itemsize for s, n in zip(x.strides, x.shape, strict=True) if n > 1)
 
 
 def _read(x: Any, consumer: Consumer) -> Tensor:
-    if x.dtype.name not in dtypes.BY_NAME:
+    if x.dtype.name not in [dtype.name for dtype in _DTYPES]:
         raise UnsupportedError(
-            f"cannot exchange a CuPy array of {x.dtype}: DLPack has no such type."
+            f"cannot exchange a CuPy array of {x.dtype}: CuPy has no DLPack export for that type. "
+            "Cast it with .astype()."
         )
-    # Its export would round these strides down, and so describe other memory.
-    if any(s % x.itemsize for s, n in zip(x.strides, x.shape, strict=True) if n > 1):
-        with x.device:
-            return add_traits(_read(x.copy(), consumer), _capsule.TRAIT_PRODUCER_COPIED)
-    with x.device:  # its export orders the current stream of the current device
-        return _capsule.read_protocol(x, consumer.target, consumer.stream)
+    with x.device:
+        if _has_byte_strides(x):
+            return add_traits(consumer.read(x.copy()), _capsule.TRAIT_PRODUCER_COPIED)
+        return consumer.read(x)
 
 
 def _from_dlpack(tensor: Tensor) -> Any:
@@ -33,13 +54,43 @@ def _from_dlpack(tensor: Tensor) -> Any:
     return cupy.from_dlpack(tensor.__dlpack__(stream=-1))
 
 
-def _current_stream(code: int, index: int) -> Any:
-    return cupy.cuda.get_current_stream(index)
+def _known(stream: Any) -> KnownStream | None:
+    """For a stream that CuPy has made. One that it has borrowed names no device."""
+    if not isinstance(stream, cupy.cuda.Stream) or stream.device_id < 0:
+        return None
+    if stream.ptr <= PER_THREAD_DEFAULT:
+        return KnownStream(stream.ptr or _DEFAULT_STREAM, stream.device_id)
+    return KnownStream(stream.ptr, stream.device_id, stream)
+
+
+def _current_stream(_: object, index: int) -> Any:
+    stream = _get_current_stream(index)
+    if stream.ptr <= PER_THREAD_DEFAULT:
+        return stream.ptr or _DEFAULT_STREAM
+    return _known(stream) or stream.ptr
+
+
+def _stream_in_use(index: int) -> KnownStream:
+    stream = _get_current_stream(index)
+    return _known(stream) or KnownStream(stream.ptr or _DEFAULT_STREAM, index)
 
 
 def _convert(x: Any, dtype: DType, device: Device) -> Any:
+    with x.device:
+        converted = x.astype(dtype.dtype, order="C")
     with cupy.cuda.Device(device.index):
-        return cupy.array(x, dtype.dtype, order="C", copy=True)
+        return cupy.asarray(converted)
+
+
+def _extremes(x: Any) -> Any:
+    with x.device:
+        values = x.astype("float32") if x.dtype.name == "bfloat16" else x
+        return cupy.stack([values.min(), values.max()])
+
+
+def _scatter(x: Any, values: Any) -> None:
+    with x.device:
+        x[...] = values
 
 
 FRAMEWORK = Framework(
@@ -48,12 +99,24 @@ FRAMEWORK = Framework(
     array_types=(cupy.ndarray,),
     from_dlpack=_from_dlpack,
     layout="any",
-    dtypes=dtypes.STANDARD + dtypes.named("bfloat16"),
-    devices=(ROCM,) if cupy.cuda.runtime.is_hip else (CUDA, CUDA_MANAGED),
+    dtypes=_DTYPES,
+    devices=(ROCM,) if _IS_HIP else (CUDA, CUDA_MANAGED),
     current_stream=_current_stream,
+    spellings=Spellings(
+        device=lambda spec: f"cuda:{spec.id}" if isinstance(spec, cupy.cuda.Device) else None,
+        stream=_known,
+        stream_in_use=_stream_in_use,
+    ),
     way=_capsule.WAY_CAPSULE,
     shortcut=(cupy.from_dlpack,),
+    route=lambda kind: {
+        "route": _capsule.ROUTE_CALL,
+        "helper": _export,
+        "stream_of": _current_stream,
+    },
     route_names=("legacy capsule", "__dlpack__"),
     read=_read,
     convert=_convert,
+    extremes=_extremes,
+    scatter=_scatter,
 )

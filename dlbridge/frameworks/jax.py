@@ -17,6 +17,7 @@ from dlbridge.dtypes import DType
 from dlbridge.errors import DeviceError, UnsupportedError
 from dlbridge.frameworks.base import Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array
+from dlbridge.spellings import KnownStream, Spellings
 from dlbridge.tensors import add_traits
 
 _PLATFORMS = {CPU: "cpu", CUDA: "cuda", ROCM: "rocm"}
@@ -51,6 +52,7 @@ def _route(kind: type) -> dict[str, Any] | None:
     return {
         "route": _capsule.ROUTE_BUFFER if _ONE_CPU else _capsule.ROUTE_PROTOCOL,
         "declines": True,
+        "needs_stream": True,
     }
 
 
@@ -87,8 +89,10 @@ def _from_dlpack(tensor: Tensor) -> Any:
     place = _place(*tensor.device._pair)
     if _SHORTCUT is None:
         return jnp.from_dlpack(tensor, device=place)
-    stream = None if tensor.device.type == "cpu" else _current_stream(*tensor.device._pair)
-    return _SHORTCUT[0](tensor.__dlpack__(stream=stream), place, stream)
+    if tensor.device.type == "cpu":
+        return _SHORTCUT[0](tensor.__dlpack__(), place, None)
+    stream = _current_stream(*tensor.device._pair)
+    return _SHORTCUT[0](tensor.__dlpack__(stream=stream), place, stream.handle)
 
 
 def _from_numpy(array: Any, device: Device) -> Any:
@@ -100,9 +104,15 @@ def _convert(x: Any, dtype: DType, device: Device) -> Any:
     return jax.device_put(jnp.array(x, dtype.dtype, copy=True), _place(*device._pair))
 
 
-def _current_stream(code: int, index: int) -> int:
-    stream: int = _place(code, index).get_stream_for_external_ready_events()
-    return stream
+def _current_stream(code: int, index: int) -> KnownStream:
+    place = _place(code, index)
+    return KnownStream(place.get_stream_for_external_ready_events(), index, place)
+
+
+def _device_name(spec: Any) -> str | None:
+    if not isinstance(spec, jax.Device):
+        return None
+    return f"{spec.platform}:{spec.id if spec.platform == 'cpu' else spec.local_hardware_id}"
 
 
 def _find_shortcut() -> tuple[Any, ...] | None:
@@ -137,6 +147,7 @@ FRAMEWORK = Framework(
     logical_cpus=True,
     allows_64_bits=partial(getattr, jax.config, "jax_enable_x64"),
     current_stream=_current_stream,
+    spellings=Spellings(device=_device_name),
     copied_dtypes=_PACKED,
     from_numpy=_from_numpy,
     way=_capsule.WAY_CAPSULE if _SHORTCUT else _capsule.WAY_CALL,
@@ -149,4 +160,5 @@ FRAMEWORK = Framework(
     read=_read,
     immutable=True,
     convert=_convert,
+    extremes=lambda x: jnp.stack([x.min(), x.max()]),
 )

@@ -14,6 +14,7 @@ from dlbridge.devices import CPU
 from dlbridge.dtypes import DType
 from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks.base import Framework
+from dlbridge.spellings import Spellings
 
 _LARGEST_EXTENT = 2**31 - 1
 
@@ -44,6 +45,10 @@ FRAMEWORK = Framework(
     alignment=1,
     read_only="always",
     dtypes=[d for d in dtypes.STANDARD + dtypes.named("bfloat16") if d.name != "complex128"],
+    spellings=Spellings(
+        dtype=lambda spec: str(spec).rpartition(".")[2].removesuffix("_"),
+        device=lambda spec: "cpu" if "cpu" in str(spec) else None,
+    ),
     copied_dtypes=None,
     allocate=_allocate,
     # Out by DLPack: a buffer does not stop MLX from reusing the memory for a later result.

@@ -18,10 +18,12 @@ from dlbridge.devices import CPU, Device
 from dlbridge.errors import ExchangeError, MalformedError, UnsupportedError, a_type
 from dlbridge.frameworks.base import Chunks, Consumer, Framework, Reading
 from dlbridge.frameworks.numpy import read_array
+from dlbridge.spellings import Spellings
 from dlbridge.tensors import add_traits, as_immutable
 
 _DTYPES = dtypes.FLOATS + dtypes.INTEGERS + dtypes.named("bool")
 _BY_ID = {pa.from_numpy_dtype(dtype.dtype).id: dtype for dtype in _DTYPES}
+_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _BYTE = dtypes.BY_NAME["uint8"]._key
 
 
@@ -79,6 +81,13 @@ def _innermost(array: Any) -> tuple[Any, list[int], list[int]]:
         shape += [length] if extents is None else extents
 
 
+def _traits_of(buffer: Any) -> int:
+    if not buffer.is_cpu:
+        raise UnsupportedError("cannot exchange Arrow data on a device. Copy it to the CPU first.")
+    # Data that came through the C interface is never "mutable", and may be a read-only mapping.
+    return _capsule.TRAIT_IMMUTABLE if buffer.is_mutable else _capsule.TRAIT_PROTECTED
+
+
 def _read_chunk(array: Any) -> Tensor:
     values, shape, order = _innermost(array)
     dtype = _BY_ID.get(values.type.id, dtypes.BY_NAME["bool"])
@@ -87,14 +96,10 @@ def _read_chunk(array: Any) -> Tensor:
     buffer = values.buffers()[1]
     if buffer is None or not math.prod(shape):
         return _capsule.empty(shape, dtype._key)
-    if not buffer.is_cpu:
-        raise UnsupportedError("cannot exchange Arrow data on a device. Copy it to the CPU first.")
     width = 1 if pa.types.is_boolean(values.type) else dtype.bits
     if len(values) != math.prod(shape) or (values.offset + len(values)) * width > 8 * buffer.size:
         raise MalformedError("the Arrow array is malformed: its buffer is shorter than its shape.")
-    # Data that came through the C interface is never "mutable", and may be a read-only mapping.
-    traits = _capsule.TRAIT_IMMUTABLE if buffer.is_mutable else _capsule.TRAIT_PROTECTED
-    traits |= _capsule.TRAIT_PACKED if width == 1 else 0
+    traits = _traits_of(buffer) | (_capsule.TRAIT_PACKED if width == 1 else 0)
     byte, bit = divmod(values.offset * width, 8)
     address = buffer.address + byte
     return _capsule.describe(address, shape, strides, dtype._key, (CPU, 0), traits, buffer, bit)
@@ -134,8 +139,7 @@ def _read(x: Any, consumer: Consumer) -> Reading:
             as_immutable(tensor) if x.is_mutable else add_traits(tensor, _capsule.TRAIT_PROTECTED)
         )
     if isinstance(x, pa.Buffer):
-        traits = _capsule.TRAIT_IMMUTABLE if x.is_mutable else _capsule.TRAIT_PROTECTED
-        return _capsule.describe(x.address, (x.size,), None, _BYTE, (CPU, 0), traits, x)
+        return _capsule.describe(x.address, (x.size,), None, _BYTE, (CPU, 0), _traits_of(x), x)
     if pa.types.is_struct(x.type):
         _refuse_nulls(x)
         return _columns([field.name for field in x.type], x.flatten())
@@ -196,6 +200,7 @@ FRAMEWORK = Framework(
     read_only="always",
     dtypes=_DTYPES,
     packing=_capsule.PACKING_BOOLS,
+    spellings=Spellings(dtype=lambda spec: _NAMES.get(str(spec), str(spec))),
     copies_scalars=True,
     from_numpy=_scalar,
     route_names=("buffers", "buffers"),

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dlbridge import _capsule
+from dlbridge import _capsule, spellings
 from dlbridge._capsule import Tensor
 from dlbridge.devices import Device, parse_device
 from dlbridge.dtypes import parse_dtype
@@ -89,6 +89,18 @@ def framework_of(kind: type) -> Framework | None:
         if name in sys.modules and issubclass(kind, framework_named(name).array_types):
             return _frameworks[name]
     return None
+
+
+def _spellings_of(kind: type) -> spellings.Spellings:
+    for base in kind.__mro__:
+        name = _PACKAGES.get(str(base.__module__).partition(".")[0])
+        if name in sys.modules:
+            return framework_named(name).spellings
+    return spellings.Spellings()
+
+
+def _spellings_with_streams() -> list[spellings.Spellings]:
+    return [framework_named(name).spellings for name in ("torch", "cupy") if name in sys.modules]
 
 
 def read_arrow(x: object, consumer: Consumer) -> Reading:
@@ -253,14 +265,14 @@ def register_framework(
     >>> dl.explain(np.zeros((2, 3)).T, "boxed").reasons
     ('layout',)
     """
-    spellings = [name, *([aliases] if isinstance(aliases, str) else aliases)]
+    words = [name, *([aliases] if isinstance(aliases, str) else aliases)]
     types = array_types if isinstance(array_types, tuple) else (array_types,)
-    if not all(isinstance(word, str) and word.strip() for word in spellings):
-        raise ArgumentTypeError(f"a framework's names must be words, not {spellings!r}.")
+    if not all(isinstance(word, str) and word.strip() for word in words):
+        raise ArgumentTypeError(f"a framework's names must be words, not {words!r}.")
     if not callable(from_dlpack) or not all(isinstance(kind, type) for kind in types):
         raise ArgumentTypeError("from_dlpack must be a function, and array_types must be classes.")
-    spellings = [word.strip().lower() for word in spellings]
-    for word in spellings:
+    words = [word.strip().lower() for word in words]
+    for word in words:
         if word in _names or word in _PACKAGES:
             raise ArgumentError(f"the name {word!r} is taken by another framework. Choose another.")
     if alignment not in (None, 1, 2, 4, 8, 16, 32, 64):
@@ -275,7 +287,7 @@ def register_framework(
 
     places = [devices] if isinstance(devices, str) else devices
     framework = Framework(
-        name=spellings[0],
+        name=words[0],
         title=name,
         array_types=types,
         from_dlpack=from_dlpack,
@@ -293,8 +305,9 @@ def register_framework(
     _ = framework.core  # built first, so that a description it refuses leaves no trace
     _frameworks[framework.name] = framework
     _registered.append(framework)
-    _names.update(dict.fromkeys(spellings, framework.name))
+    _names.update(dict.fromkeys(words, framework.name))
     _capsule.forget_frameworks()
 
 
+spellings.of, spellings.with_streams = _spellings_of, _spellings_with_streams
 _capsule.install(source=_source, target=lambda target: resolve_target(target)[0].core)

@@ -15,7 +15,7 @@ from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
 from dlbridge.frameworks.base import Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array, read_scalar
-from dlbridge.streams import PER_THREAD_DEFAULT
+from dlbridge.spellings import Spellings
 from dlbridge.tensors import add_traits
 
 _SHARED = dtypes.STANDARD + dtypes.named("bfloat16")
@@ -89,7 +89,8 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
     if refusal := _refusal(x):
         raise UnsupportedError(f"cannot exchange {refusal}.")
     if x.dtype.name not in [dtype.name for dtype in _SMALL]:
-        return _capsule.read_capsule(_dlpack.to_dlpack(x), True)  # which waits for its device
+        tensor = _capsule.read_capsule(_dlpack.to_dlpack(x), True)  # which waits for its device
+        return consumer.hand_over(tensor)
     if not x.ndim:  # of which it gives only a NumPy scalar
         return read_scalar(x.numpy())
     if hasattr(x, "_numpy") and "CPU" in x.backing_device:
@@ -98,11 +99,12 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
 
 
 def _from_dlpack(tensor: Tensor) -> Any:
-    # TensorFlow names no stream. So the host waits instead, and the export is for a stream that we
-    # cannot watch, whose release waits for the whole device.
+    if tensor.device.type != "cuda":
+        return _dlpack.from_dlpack(tensor.__dlpack__())
+    # TensorFlow names no stream. So the host waits now, and the release for the whole device.
     _capsule.wait_for(tensor)
-    stream = PER_THREAD_DEFAULT if tensor.device.type == "cuda" else None
-    return _dlpack.from_dlpack(tensor.__dlpack__(stream=stream))
+    _capsule.lose_track(tensor)
+    return _dlpack.from_dlpack(tensor.__dlpack__(stream=-1))
 
 
 def _scope(device: Device) -> Any:
@@ -117,6 +119,10 @@ def _from_numpy(array: Any, device: Device) -> Any:
 def _convert(x: Any, dtype: DType, device: Device) -> Any:
     with _scope(device):
         return tf.cast(x, dtype.name) if x.dtype.name != dtype.name else tf.multiply(x, 1)
+
+
+def _name(spec: Any) -> str | None:
+    return getattr(spec, "name", None)
 
 
 def _assign(x: Any, value: Callable[[Any], Any]) -> None:
@@ -138,6 +144,7 @@ FRAMEWORK = Framework(
     read_only="always",
     dtypes=_SHARED + _SMALL,
     devices=(CPU, CUDA) if tf.test.is_built_with_cuda() else (CPU,),
+    spellings=Spellings(dtype=_name, device=_name),
     copied_dtypes=_SMALL,
     from_numpy=_from_numpy,
     way=_capsule.WAY_CAPSULE,
@@ -148,5 +155,6 @@ FRAMEWORK = Framework(
     immutable=True,
     detached=_detached,
     convert=_convert,
+    extremes=lambda x: tf.stack([tf.reduce_min(x), tf.reduce_max(x)]),
     assign=_assign,
 )

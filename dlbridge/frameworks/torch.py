@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from dlbridge.devices import CPU, CUDA, METAL, ONEAPI, ROCM, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, a_type
 from dlbridge.frameworks.base import Consumer, Framework
+from dlbridge.spellings import KnownStream, Spellings
+from dlbridge.streams import LEGACY_DEFAULT
 from dlbridge.tensors import add_traits
 
 _SMALL_FLOATS = (
@@ -30,6 +33,8 @@ _DTYPES = {
 _DEVICE_NAMES = {CPU: "cpu", CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
 _TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _HAS_TABLE = _capsule.has_table(_TABLE)
+_TABLE_STREAMS = _HAS_TABLE and not torch.version.hip
+_DEFAULT_STREAM = 0 if torch.version.hip else LEGACY_DEFAULT
 
 
 class _Calls(NamedTuple):
@@ -51,7 +56,13 @@ class _Calls(NamedTuple):
 def _route(kind: type) -> dict[str, Any] | None:
     if not _HAS_TABLE or kind not in (torch.Tensor, torch.nn.Parameter):
         return None
-    return {"route": _capsule.ROUTE_PYTORCH, "table": _TABLE, "helper": _Calls(), "declines": True}
+    return {
+        "route": _capsule.ROUTE_PYTORCH,
+        "table": _TABLE,
+        "helper": _Calls(),
+        "stream_of": _stream_of,
+        "declines": True,
+    }
 
 
 def _refusal(x: Any) -> str | None:
@@ -134,9 +145,63 @@ def _open_for_writing(x: Any) -> Any:
     return x.detach()
 
 
-def _current_stream(code: int, index: int) -> int:
-    handle: int = torch.cuda.current_stream(index).cuda_stream
-    return handle or (0 if code == ROCM else 1)
+def _extremes(x: Any) -> Any:
+    if x.is_floating_point():  # it has no reductions for float8
+        return torch.stack((x if x.itemsize > 1 else x.float()).aminmax())
+    if x.dtype == torch.uint64:  # nor for this, whose order is that of int64 with the sign flipped
+        return (_extremes(x.view(torch.int64) ^ -(2**63)) ^ -(2**63)).view(torch.uint64)
+    return torch.stack((x.long() if x.dtype in (torch.uint16, torch.uint32) else x).aminmax())
+
+
+def _known(stream: Any) -> KnownStream | None:
+    """For a stream of PyTorch's own pool, which lasts as long as the process."""
+    if not isinstance(stream, torch.Stream) or stream.device.type != "cuda":
+        return None
+    if not isinstance(stream, torch.cuda.Stream):
+        names = ("stream_id", "device_index", "device_type")
+        stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
+    handle, index = stream.cuda_stream, stream.device_index
+    if not handle:
+        return KnownStream(_DEFAULT_STREAM, index)
+    is_borrowed = stream.stream_id == handle
+    return KnownStream(handle, index, None if is_borrowed else stream)
+
+
+_streams: dict[tuple[int, int], tuple[KnownStream | int, Any]] = {}
+"""By handle and device: what the core is told of a stream, and PyTorch's object for it."""
+
+
+def _look_up_stream(index: int) -> tuple[KnownStream | int, Any]:
+    """`torch.cuda.current_stream` takes longer than all the rest of a crossing."""
+    if _TABLE_STREAMS and (found := _streams.get((_capsule.table_stream(_TABLE, index), index))):
+        return found
+    stream = torch.cuda.current_stream(index)
+    known = _known(stream)
+    assert known is not None
+    found = known.handle if known.keeper is None else known, stream
+    if known.keeper is not None or not stream.cuda_stream:
+        _streams[known.handle, index] = found
+    return found
+
+
+def _current_stream(code: int, index: int) -> KnownStream | int:
+    return _look_up_stream(index)[0]
+
+
+def _stream_of(x: Any, index: int) -> KnownStream | int:
+    known, stream = _look_up_stream(index)
+    # The allocator reuses memory in the order of the stream that it was allocated on, which need
+    # not be this one. Where it is, the call does nothing.
+    x.record_stream(stream)
+    return known
+
+
+def _stream_in_use(index: int) -> KnownStream | None:
+    return _known(_look_up_stream(index)[1]) if torch.cuda.is_initialized() else None
+
+
+def _spelled(kind: type) -> Callable[[Any], str | None]:
+    return lambda spec: str(spec).removeprefix("torch.") if isinstance(spec, kind) else None
 
 
 def _devices() -> tuple[int, ...]:
@@ -158,6 +223,7 @@ FRAMEWORK = Framework(
     dtypes=tuple(_DTYPES.values()),
     devices=_devices(),
     current_stream=_current_stream,
+    spellings=Spellings(_spelled(torch.dtype), _spelled(torch.device), _known, _stream_in_use),
     way=_capsule.WAY_TABLE if _HAS_TABLE else _capsule.WAY_CALL,
     shortcut=_TABLE,
     route=_route,
@@ -165,5 +231,7 @@ FRAMEWORK = Framework(
     read=_read,
     detached=lambda x: x.detach() if x.requires_grad else None,
     convert=_convert,
+    extremes=_extremes,
+    scatter=torch.Tensor.copy_,
     open_for_writing=_open_for_writing,
 )

@@ -176,10 +176,6 @@ int cuMemPoolSetAttribute(uintptr_t pool, int attribute, const uint64_t *value) 
     return OK;
 }
 
-int cuMemPoolTrimTo(uintptr_t pool, size_t kept) {
-    return OK;
-}
-
 int cuMemPoolDestroy(uintptr_t pool) {
     return OK;
 }
