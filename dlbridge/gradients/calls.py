@@ -119,10 +119,11 @@ class Call:
     def _constants_on(self, received: Sequence[Any]) -> list[Any]:
         """Those that were converted join the operands. The callee's own stay where it put them."""
         device = sharing.home_of([sharing.device_of(x) for x in received])
-        converted, name = self.program.signature.converted, self.program.callee.name
         return [
-            to(x, name, device=device) if is_converted and not isinstance(x, np.generic) else x
-            for x, is_converted in zip(self.constants, converted, strict=True)
+            to(x, type(x), device=device) if is_converted and not isinstance(x, np.generic) else x
+            for x, is_converted in zip(
+                self.constants, self.program.signature.converted, strict=True
+            )
         ]
 
     def run_traced(

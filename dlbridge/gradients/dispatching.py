@@ -39,9 +39,7 @@ class Dispatcher:
         caller, signature = self.resolve(structure, tuple(map(array_framework, leaves)))
         callee = self.options.callee
         if caller == callee.name:
-            leaves = [x if array_framework(x) == caller else callee.constant(x) for x in leaves]
-            if (integers := self.options.integers) is not None:
-                leaves = [callee.widened(x, integers) for x in leaves]
+            leaves = [callee.direct_argument(x, self.options.integers) for x in leaves]
             return callee.call_directly(self.options, *trees.unflatten(structure, leaves))
 
         operands, run_info = pick(leaves, signature.operand_places), RunInfo()
@@ -84,7 +82,7 @@ class Dispatcher:
 
 def _caller_among(names: Sequence[str], callee: str) -> str:
     present = set(names)
-    if strangers := present - set(systems.NAMES):
+    if strangers := present - {*systems.NAMES, callee}:
         raise ArgumentTypeError(
             f"a wrapped function takes arrays of {', '.join(systems.NAMES)}, not of "
             f"{', '.join(sorted(strangers))}. Convert them first, with dl.to."

@@ -107,7 +107,7 @@ class Signature:
         if (integers := self.options.integers) is not None:
             constants = [self.callee.widened(x, integers) for x in constants]
             operands = [self.callee.widened(x, integers) for x in operands]
-        return self.arguments(constants, operands)
+        return self.arguments(self.callee.handed(constants), self.callee.handed(operands))
 
     def invoke(self, constants: Sequence[Any], operands: Sequence[Any]) -> Outputs:
         args, kwargs = self.call_arguments(constants, operands)

@@ -132,7 +132,7 @@ class _Module:
 class _PureModule(_Module):
     """The module, with its buffers and its random numbers as arguments too."""
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, parameters: Tensors, buffers: Tensors, seed: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         extra = self._check("parameters", parameters, self.trained)

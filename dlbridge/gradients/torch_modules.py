@@ -7,22 +7,25 @@ from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from dlbridge._capsule import to
+from dlbridge.bridge import auditing
 from dlbridge.errors import ArgumentError, a_type
 from dlbridge.frameworks import resolve_target
 from dlbridge.gradients import models, trees
 from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.models import Model, Path
 from dlbridge.gradients.systems import array_framework
-from dlbridge.gradients.systems.torch.private import in_transform
+from dlbridge.gradients.systems.torch.private import autograd_passes, in_transform
 from dlbridge.gradients.wrapping import wrap
 
 _IMMUTABLE = ("jax", "tensorflow")
+_STATES_KEPT = 1024
 
 
 class _Form(NamedTuple):
@@ -47,10 +50,12 @@ def _is_flax_variable(x: Any) -> bool:
 
 
 def _is_leaf(x: Any) -> bool:
-    return bool(array_framework(x)) or _is_flax_variable(x)
+    return isinstance(x, torch.Tensor) or bool(array_framework(x)) or _is_flax_variable(x)
 
 
 def _unboxed(leaf: Any) -> tuple[Any, _Form | None]:
+    if isinstance(leaf, torch.Tensor):
+        return leaf, None
     box = None
     if _is_flax_variable(leaf):
         (leaf,), box = sys.modules["jax"].tree.flatten(leaf)
@@ -83,6 +88,51 @@ class _Tree(NamedTuple):
     forms: dict[int, _Form]
 
 
+class _EarlierStates:
+    """The states that calls inside a checkpoint began with. The backward pass repeats such a call,
+    which must see that state and not update the buffers again. It is known by its key, since a
+    checkpoint puts the generator back."""
+
+    def __init__(self) -> None:
+        self._states: dict[Any, list[Any]] = {}
+        self._repeated: set[Any] = set()
+        self._reseeded: set[Any] = set()
+        """Keys that two calls have drawn. The later call's state is the one that is kept."""
+
+    def exchange(self, key: Any, buffers: list[Any]) -> tuple[list[Any], bool]:
+        """The state for this call, and whether the call repeats another."""
+        passes = autograd_passes()
+        if passes.in_backward():
+            return self._recall(tuple(key.tolist()), buffers), True
+        while self._repeated:
+            self._forget(self._repeated.pop())
+        if passes.may_be_repeated():
+            if len(self._states) >= _STATES_KEPT:
+                self._forget(next(iter(self._states)))
+            if (key := tuple(key.tolist())) in self._states:
+                self._reseeded.add(key)
+            self._states[key] = buffers
+        return buffers, False
+
+    def _forget(self, key: Any) -> None:
+        self._states.pop(key, None)
+        self._reseeded.discard(key)
+
+    def _recall(self, key: Any, buffers: list[Any]) -> list[Any]:
+        if key in self._repeated and key in self._reseeded:
+            self._forget(key)
+        self._repeated.add(key)
+        if key not in self._states:
+            warnings.warn(
+                "a module from as_module is called in a backward pass, and the state that it had in "
+                "the forward pass is not known, so it reads the present one. In a checkpoint, leave "
+                "preserve_rng_state=True, and do not give two calls the same seed.",
+                RuntimeWarning,
+                stacklevel=auditing.caller()[2],
+            )
+        return self._states.get(key, buffers)
+
+
 class FunctionModule(torch.nn.Module):  # type: ignore[misc]
     """A function of another framework, with its parameters in a tree of submodules."""
 
@@ -99,7 +149,7 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
         if state is not None and name == "jax" and not isinstance(function, Model):
             function = models.with_jax_key(function)
         self._recipe = function, name, options
-        self._wrapped = wrap(function, framework, **options)
+        self._wrapped, self._earlier = wrap(function, framework, **options), _EarlierStates()
         self._weights = self._own(parameters, trains=True)
         self._state = None if state is None else self._own(state, trains=False)
         has_leaves = self._weights.paths or trees.statics(self._weights.structure)
@@ -164,16 +214,20 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
         if self._state is None:
             return self._wrapped(parameters, *args, **kwargs)
         # The backward pass needs the state as it is now, and the buffers are about to change.
-        state = self._built(self._state, [x.clone() for x in self._leaves(self._state)])
-        device = weights[0].device if weights else None
-        if isinstance(function, Model):
-            key = _new_key(device) if function.takes_key else None
-            result, updates = self._wrapped(parameters, state, key, self.training, *args, **kwargs)
+        buffers, is_repeat = [x.clone() for x in self._leaves(self._state)], False
+        is_model = isinstance(function, Model)
+        key = _new_key() if buffers or getattr(function, "takes_key", True) else None
+        if buffers and not (torch.compiler.is_compiling() or in_transform()):
+            buffers, is_repeat = self._earlier.exchange(key, buffers)
+        if key is not None and weights:
+            key = key.to(weights[0].device)
+        head = parameters, self._built(self._state, buffers.copy()), key
+        if is_model:
+            result, updates = self._wrapped(*head, self.training, *args, **kwargs)
         else:
-            returned = self._wrapped(parameters, state, _new_key(device), *args, **kwargs)
-            result, updates = self._split(returned)
-        for path, value in updates.items():
-            self._update(path, value)
+            result, updates = self._split(self._wrapped(*head, *args, **kwargs))
+        if updates and not is_repeat:
+            self._update(updates)
         return result
 
     def _split(self, returned: Any) -> tuple[Any, dict[Path, Any]]:
@@ -188,18 +242,21 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             )
         return returned[0], {path: _unboxed(x)[0] for path, x in zip(paths, leaves, strict=True)}
 
-    def _update(self, path: Path, value: Any) -> None:
+    def _update(self, updates: dict[Path, Any]) -> None:
         assert self._state is not None
-        *owners, name = self._state.paths[list(trees.paths(self._state.structure)).index(path)]
-        owner = functools.reduce(getattr, owners, self)
-        value = value.detach() if isinstance(value, torch.Tensor) else to(value, "torch", copy=True)
-        if (buffer := getattr(owner, name)).shape == value.shape:
-            buffer.copy_(value)
-        else:
-            setattr(owner, name, value)
+        places = dict(zip(trees.paths(self._state.structure), self._state.paths, strict=True))
+        for path, new in updates.items():
+            *owners, name = places[path]
+            owner = functools.reduce(getattr, owners, self)
+            new = new.detach() if isinstance(new, torch.Tensor) else to(new, "torch", copy=True)
+            if (buffer := getattr(owner, name)).shape == new.shape:
+                buffer.copy_(new)
+            else:
+                setattr(owner, name, new)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_wrapped"}
+        made = "_wrapped", "_earlier"
+        return {name: value for name, value in super().__getstate__().items() if name not in made}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_structure" in state:  # from release 0.1
@@ -207,13 +264,13 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             state = {**state, "_weights": weights, "_state": None}
         super().__setstate__(state)
         function, framework, options = self._recipe
-        self._wrapped = wrap(function, framework, **options)
+        self._wrapped, self._earlier = wrap(function, framework, **options), _EarlierStates()
 
 
-def _new_key(device: Any) -> Any:
+def _new_key() -> Any:
     """Two integers from PyTorch's generator, which `manual_seed` and checkpoints control."""
     try:
-        return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device="cpu").to(device)
+        return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device="cpu")
     except RuntimeError:
         if not in_transform():
             raise

@@ -139,6 +139,32 @@ def assert_close(found, expected, tolerance=1e-4):
         np.testing.assert_allclose(numpy(one), numpy(other), rtol=tolerance, atol=tolerance / 10)
 
 
+def jitted(total, x):
+    """It waits, since XLA may run the callee on another thread, and tests look at its effects."""
+    return jax.block_until_ready(jax.jit(jax.value_and_grad(total))(jnp.array(x)))
+
+
+def taped(f, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.reduce_sum(f(x))
+    return y, tape.gradient(y, x)
+
+
+def leaf(x):
+    return torch.tensor(x, requires_grad=True)
+
+
+# How a caller may take the value and the gradient of a sum: with a kept graph, or by a replay.
+WAYS = {
+    "jax": lambda f, x: jax.value_and_grad(lambda x: f(x).sum())(jnp.array(x)),
+    "jax.jit": lambda f, x: jitted(lambda x: f(x).sum(), x),
+    "jax.checkpoint": lambda f, x: jitted(jax.checkpoint(lambda x: f(x).sum()), x),
+    "tf.function": lambda f, x: tf.function(taped, autograph=False)(f, tf.constant(x)),
+}
+ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
 def layer(kit):
     """The same function in each framework."""
     return lambda x, w: kit.tanh(x @ w) * kit.sin(x)

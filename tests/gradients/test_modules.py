@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import dlbridge as dl
-from tests.gradients.kits import assert_close, values
+from tests.gradients.kits import assert_close, leaf, values
 
 pytestmark = pytest.mark.filterwarnings("error::dlbridge.CapturedParameterWarning")
 X = values(4, 3)
@@ -88,3 +90,53 @@ def test_module_under_inductor():
     for run in (module, torch.compile(module, fullgraph=True)):
         gradients.append(torch.autograd.grad(run(torch.tensor(X)).sum(), [*module.parameters()]))
     assert_close(*gradients)
+
+
+def test_equal_leaves_of_an_immutable_framework_are_separate_parameters():
+    for zeros, framework in [(jnp.zeros(2), "jax"), (tf.zeros(2), tf), (np.zeros(2, "f4"), "jax")]:
+        module = dl.as_module(lambda p, x: p[0] + 2 * p[1] + x, [zeros, zeros], framework)
+        module(torch.ones(2)).sum().backward()
+        assert [p.grad.tolist() for p in module.parameters()] == [[1, 1], [2, 2]]
+
+
+def test_batch_stats_are_buffers():
+    tree = {"params": {"w": jnp.ones(2)}, "batch_stats": {"norm": {"mean": jnp.ones(2)}}}
+    module = dl.as_module(lambda p, x: x, tree, "jax")
+    assert list(dict(module.named_parameters())) == ["params.w"]
+    assert list(dict(module.named_buffers())) == ["batch_stats.norm.mean"]
+
+
+@pytest.mark.parametrize("tree", [{"n": jnp.arange(2)}, {"w": 1.5}, [object()]])
+def test_tree_with_nothing_to_train_is_refused(tree):
+    with pytest.raises(dl.BridgeError, match="nothing to train"):
+        dl.as_module(lambda p, x: x, tree, "jax")
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_checkpoint_frees_the_residuals_of_a_jax_layer(prepare):
+    def deep(w, x):
+        for _ in range(4):
+            x = jnp.sin(x @ w)
+        return x
+
+    def held():
+        return sum(x.shape == (37, 3) for x in jax.live_arrays())
+
+    layer, x, found = dl.as_module(prepare(deep), jnp.eye(3), "jax"), leaf(values(37, 3)), []
+    for run in (partial(checkpoint, layer, use_reentrant=False), layer):
+        y = run(x).sum()
+        found.append((held(), torch.autograd.grad(y, [x, layer.weight])))
+    assert found[0][0] == 0 and found[1][0] >= 4
+    assert_close(found[0][1], found[1][1])
+
+
+def test_jax_layer_under_autocast_is_given_float32_if_it_cannot_mix_dtypes():
+    convolve = lambda w, x: jax.lax.conv(x[None, None], w[None, None], (1, 1), "SAME")  # noqa: E731
+    first, layer = torch.nn.Linear(3, 3), dl.as_module(convolve, jnp.ones((2, 2)), "jax")
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden = first(torch.tensor(X))
+        found = layer(hidden)
+    assert hidden.dtype == torch.bfloat16
+    assert torch.equal(found, layer(hidden.float()))
+    found.sum().backward()
+    assert first.weight.grad.any() and layer.weight.grad.dtype == torch.float32

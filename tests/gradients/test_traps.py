@@ -20,42 +20,21 @@ from jax.experimental import io_callback
 
 import dlbridge as dl
 from tests.gradients.kits import (
+    WAYS,
     Jax,
     TensorFlow,
     Torch,
     assert_close,
     callees_of,
     callers_of,
+    leaf,
+    taped,
     values,
+    ways,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::dlbridge.CapturedParameterWarning")
 X = values(4, 3)
-
-# How a caller may take the value and the gradient of a sum: with a kept graph, or by a replay.
-WAYS = {
-    "jax": lambda f, x: jax.value_and_grad(lambda x: f(x).sum())(jnp.array(x)),
-    "jax.jit": lambda f, x: jitted(lambda x: f(x).sum(), x),
-    "jax.checkpoint": lambda f, x: jitted(jax.checkpoint(lambda x: f(x).sum()), x),
-    "tf.function": lambda f, x: tf.function(taped, autograph=False)(f, tf.constant(x)),
-}
-ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-
-
-def jitted(total, x):
-    """It waits, since XLA may run the callee on another thread, and tests look at its effects."""
-    return jax.block_until_ready(jax.jit(jax.value_and_grad(total))(jnp.array(x)))
-
-
-def taped(f, x):
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = tf.reduce_sum(f(x))
-    return y, tape.gradient(y, x)
-
-
-def leaf(x):
-    return torch.tensor(x, requires_grad=True)
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -323,7 +302,7 @@ def test_captured_torch_parameter_is_reported(way):
     layer = torch.nn.Linear(3, 2)
     with pytest.warns(dl.CapturedParameterWarning, match=r"float32\[2, 3\].*no gradient") as caught:
         _, gradient = way(dl.wrap(layer, "torch"), X)
-    assert caught[0].filename == __file__
+    assert caught[0].filename in (__file__, taped.__code__.co_filename)
     assert_close(gradient[0], layer.weight.sum(0))
     assert layer.weight.grad is None
     way(dl.wrap(layer.requires_grad_(False), "torch"), X)

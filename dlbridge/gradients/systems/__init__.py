@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from dlbridge.errors import ArgumentError
-from dlbridge.frameworks import framework_of
+from dlbridge.errors import ArgumentError, BridgeError
+from dlbridge.frameworks import framework_of, resolve_target
 
 if TYPE_CHECKING:
     from dlbridge.gradients.calls import Call, RunInfo
@@ -39,16 +40,27 @@ def _part(name: str, role: str) -> Any:
     return importlib.import_module(f"{system.__name__}.{role}") if is_folder else system
 
 
+def _is_described(name: str) -> bool:
+    """A module that is a target only by its `from_dlpack` has no known types of arrays."""
+    with suppress(BridgeError):
+        return bool(resolve_target(name)[0].array_types)
+    return False
+
+
 @cache
 def callee(name: str) -> Callee:
-    if name not in NAMES:
-        raise ArgumentError(
-            f"cannot wrap a function of {name}. It can be written in {', '.join(NAMES)}."
-        )
     if name in DIFFERENTIATING:
         found: Callee = _part(name, "callee").CALLEE
-    else:
+    elif name in NAMES:
         found = importlib.import_module(f"{__name__}.plain").PlainCallee(name)
+    elif name != "pyarrow" and _is_described(name):
+        _framework_name.cache_clear()  # its types may have been seen before it was registered
+        found = importlib.import_module(f"{__name__}.registered").RegisteredCallee(name)
+    else:
+        raise ArgumentError(
+            f"cannot wrap a function of {name}. It can be written in {', '.join(NAMES)}, mlx, or "
+            "a framework that was given to dl.register_framework with its array_types."
+        )
     return found
 
 

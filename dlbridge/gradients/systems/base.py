@@ -50,10 +50,6 @@ class Pullback(NamedTuple):
 Recorded = tuple[list[Any], Any, Pullback]
 
 
-_MASK = 1e4
-"""From this size on, a result that a replay gives exactly again may be a mask, such as -1e9."""
-
-
 @cache
 def _tolerances(dtype: DType) -> tuple[float, float, float]:
     """How far an element may stray: as a share of itself, of a typical element, and absolutely."""
@@ -85,6 +81,10 @@ class Callee:
         if array_framework(x) == self.name or isinstance(x, np.generic):
             return x
         return to(x, self.name, copy=True)
+
+    def handed(self, arrays: Arrays) -> Arrays:
+        """As the user's functions are to get them."""
+        return arrays
 
     def follows(self, x: Any) -> bool:
         """Whether its autodiff or its tracing is following this array."""
@@ -138,15 +138,17 @@ class Callee:
 
     def _drifted(self, new: Any, old: Any, dtype: DType) -> Any:
         """Each element is judged by its own size. One that is small because larger terms cancelled
-        has their rounding error, so a share of the elements' geometric mean is allowed too."""
+        has their rounding error, so a share of a typical size is allowed too. That is the geometric
+        mean of the elements that differ: a mask such as -1e9 comes out the same, and has no say."""
         xp, (own, shared, absolute) = self.xp, _tolerances(dtype)
         if dtype.bits < 32:  # too narrow to count the elements in
             new, old = self.astype(new, BY_NAME["float32"]), self.astype(old, BY_NAME["float32"])
         error, size = abs(new - old), abs(old)
-        counts, ones = (size > 0) & ((size < _MASK) | (error > 0)), xp.ones_like(size)
+        counts, ones = (size > 0) & (error > 0), xp.ones_like(size)
         count = xp.sum(xp.where(counts, ones, xp.zeros_like(size)))
         typical = xp.exp(xp.sum(xp.log(xp.where(counts, size, ones))) / (count + 1e-9))
-        return xp.any(error > own * size + shared * typical + absolute)
+        excess = error - own * size - shared * typical
+        return xp.any((excess > absolute) | (excess > own * xp.max(size)))
 
     def finite(self, x: Any) -> Any:
         """With zeros for infinities and NaNs, one of which would hide every other difference."""
@@ -176,6 +178,11 @@ class Callee:
     def call_directly(self, options: Options, args: Any, kwargs: Any) -> Any:
         """For a caller in the callee's own framework."""
         return options.function(*args, **kwargs)
+
+    def direct_argument(self, x: Any, integers: DType | None) -> Any:
+        """An array among the arguments of such a caller."""
+        x = x if array_framework(x) == self.name else self.constant(x)
+        return x if integers is None else self.widened(x, integers)
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
         return signature.invoke(constants, operands)
@@ -264,9 +271,12 @@ class Callee:
     ) -> Description:
         """The results for operands of known sizes, by a run on made-up values."""
         with self.scope(operands), np.errstate(all="ignore"):
-            examples = [shapes.example(spec, self.name) for spec in operands]
+            examples = [self.example(spec) for spec in operands]
             results, structure = self.trial_run(signature, constants, examples)
         return [shapes.spec_of(x) for x in results], structure
+
+    def example(self, spec: Spec) -> Any:
+        return shapes.example(spec, self.name)
 
     def trial_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
         """A run that leaves no trace in the framework's own state."""

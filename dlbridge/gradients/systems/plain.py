@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlbridge import dtypes
 from dlbridge._capsule import to
+from dlbridge.devices import Device
 from dlbridge.gradients import shapes, sharing, trees
 from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import OutputError
@@ -36,6 +39,10 @@ class PlainCallee(Callee):
         view = to(x, "numpy").view()
         view.flags.writeable = False
         return view
+
+    def on_device(self, device: Device) -> AbstractContextManager[Any]:
+        is_cupy = self.name == "cupy" and device.type == "cuda"
+        return self.xp.cuda.Device(device.index) if is_cupy else nullcontext()
 
     def constant(self, x: Any) -> Any:
         return x if isinstance(x, np.generic) else to(x, self.name, copy=True)
@@ -118,7 +125,8 @@ class PlainCallee(Callee):
 
             everything = [*residuals, *cotangents]
             rows, _ = self.vmap(replay, row, everything, replay.mapped(everything))
-            return [g.sum(0) if i in replay.shared else g for i, g in zip(wrt, rows, strict=True)]
+            pairs = zip(wrt, rows, strict=True)
+            return [self.xp.sum(g, axis=0) if i in replay.shared else g for i, g in pairs]
 
         signature = replay.signature
         count = signature.operand_count
@@ -132,8 +140,8 @@ class PlainCallee(Callee):
         leaves: list[Any] = []
         returned = trees.flatten(
             signature.options.vjp(
-                trees.unflatten(structure, filled),
-                trees.unflatten(structure, results),
+                trees.unflatten(structure, self.handed(filled)),
+                trees.unflatten(structure, self.handed(results)),
                 *args,
                 **kwargs,
             ),
@@ -160,14 +168,13 @@ class PlainCallee(Callee):
                 "with one entry for each positional argument, nested as that argument is. Pass "
                 "arrays that need a gradient by position."
             )
-        gradient = found[path]
-        if gradient.shape != operand.shape or gradient.dtype.kind == "c" != operand.dtype.kind:
+        given, wanted = shapes.spec_of(found[path]), shapes.spec_of(operand)
+        if given.shape != wanted.shape or given.dtype.code == dtypes.COMPLEX != wanted.dtype.code:
             raise OutputError(
-                f"the vjp of {signature.title} gave {shapes.spec_of(gradient)} for {where}, which "
-                f"is {shapes.spec_of(operand)}. A gradient has its argument's shape, and is real "
-                "if that is."
+                f"the vjp of {signature.title} gave {given} for {where}, which is {wanted}. A "
+                "gradient has its argument's shape, and is real if that is."
             )
-        return gradient.astype(operand.dtype, copy=False)
+        return found[path] if given == wanted else self.astype(found[path], wanted.dtype)
 
 
 def _by_argument(
@@ -183,8 +190,9 @@ def _by_argument(
     else:
         prefix = (0,)
     absent = [x is None for x in leaves]
-    arrays = signature.callee.adopt(leaves)
+    leaves[:] = [x for x in leaves if x is not None]  # in place: `adopt` asks who else holds one
+    arrays = iter(signature.callee.adopt(leaves))
     return {
-        path: None if missing else x
-        for path, x, missing in zip(trees.paths(returned, prefix), arrays, absent, strict=True)
+        path: None if missing else next(arrays)
+        for path, missing in zip(trees.paths(returned, prefix), absent, strict=True)
     }

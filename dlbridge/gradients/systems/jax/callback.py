@@ -32,11 +32,16 @@ class _Owner:
 
 class _Loan:
     """XLA reuses its buffers after a call, whoever still points to them. So a function is lent
-    them only once it has shown, on copies, that it keeps none of its arguments."""
+    them only once it has shown, on copies, that it keeps none of its arguments.
 
-    def __init__(self, call: Call) -> None:
-        self.signature = call.program.signature
-        self.lends = self.signature.notes.get("keeps operands") is False
+    It shows that anew for each way of running it. A tensor that it keeps, as the old spectral norm
+    keeps its weight, holds the arguments only if a graph was being recorded.
+    """
+
+    def __init__(self, call: Call, records: bool = False) -> None:
+        self.signature, self._way = call.program.signature, (call.program, records)
+        notes = self.signature.notes
+        self.lends = self._way in notes and "keeps operands" not in notes
 
     def views(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         owner = _Owner([x if self.lends else to(x, "dlbridge", copy=True) for x in buffers])
@@ -53,7 +58,7 @@ class _Loan:
         if self._owner() is not None and not self._on_host:
             _capsule.cuda_collect(True)  # a release that waits for a stream is not a kept argument
         if self._owner() is None:
-            self.signature.notes.setdefault("keeps operands", False)
+            self.signature.notes[self._way] = "keeps none"
             return
         self.signature.notes["keeps operands"] = True
         if self.lends:
@@ -126,10 +131,11 @@ def _evaluate(
     buffers: Sequence[Tensor],
     deliver: Callable[[list[Any]], None],
 ) -> None:
-    loan, program = _Loan(call), call.program
+    program = call.program
     if slot is not None and isinstance(program, Vjp):
         residuals, cotangents = buffers[: -len(program.of)], buffers[-len(program.of) :]
         if graph := slot.take(residuals[: program.signature.operand_count], residuals[-1]):
+            loan = _Loan(call)
             gradients = call.pull(graph.pullback, program.of, loan.views(cotangents))
             gradients = [gradients[slot.wrt.index(index)] for index in program.wrt]
             first_loan = graph.loan
@@ -139,6 +145,7 @@ def _evaluate(
             loan.close()
             return
     run_info = RunInfo(slot.wrt if slot and program.is_forward and slot.is_open() else ())
+    loan = _Loan(call, records=isinstance(program, Vjp) or bool(run_info.wrt))
     outputs = call.run_traced(loan.views(buffers), expected, run_info)
     if slot is not None and run_info.pullback is not None:
         slot.put(_Graph(run_info.pullback, loan, _bytes(outputs[-1]), _addresses(buffers)))

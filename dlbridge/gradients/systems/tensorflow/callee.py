@@ -88,6 +88,7 @@ def _able_to_record() -> Iterator[None]:
 _NAMESPACE = SimpleNamespace(
     **{name: getattr(tf, name) for name in ("exp", "ones_like", "stack", "where", "zeros_like")},
     any=tf.reduce_any,
+    max=tf.reduce_max,
     sum=tf.reduce_sum,
     log=tf.math.log,
 )

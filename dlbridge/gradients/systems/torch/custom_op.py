@@ -37,6 +37,7 @@ def _specs(operands: Sequence[Any]) -> list[Spec]:
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
     "dlbridge::call",
     mutates_args=(),
+    tags=(torch.Tag.cudagraph_unsafe,),  # a CUDA graph would replay the kernels without the Python
     schema="(str key, Tensor[] operands, SymInt[] sizes, int[] ranks, int[] dtypes) -> Tensor[]",
 )
 def _operator(key: str, operands: list[Any], *layout: list[int]) -> list[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -259,6 +259,50 @@ _pack_hook: Callable[[], Any] = checked(lambda: _top_pack_hook, _sees_hooks, lam
 def in_checkpoint() -> bool:
     """Whether saved tensors are dropped and made again. A wrong "no" only costs memory."""
     return getattr(_pack_hook(), "__module__", None) == "torch.utils.checkpoint"
+
+
+def _in_function() -> bool:
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+class _Asking(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Any, answers: list[Any]) -> Any:
+        ctx.answers = answers
+        answers.append(_in_function() and not _in_backward())
+        return x * 2
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Any) -> Any:
+        ctx.answers.append(_in_backward())
+        return cotangent * 2, None
+
+
+def _tells_passes() -> bool:
+    answers = [not _in_function() and not _in_backward()]
+    with torch.enable_grad():
+        y = _Asking.apply(x := _one().requires_grad_(), answers)
+    grad()((y,), (_one(),), (x,), False)
+    return answers == [True] * 3
+
+
+class Passes(NamedTuple):
+    may_be_repeated: Callable[[], bool]
+    """Whether this is the forward pass of a checkpoint, of either kind."""
+    in_backward: Callable[[], bool]
+
+
+@cache
+def autograd_passes() -> Passes:
+    """Tested at the first use, since a backward pass must not start while Dynamo imports this."""
+    if not (passes_alone(_tells_passes) and _pack_hook is _top_pack_hook):
+        names = "_current_graph_task_id, _is_fwd_grad_enabled and _top_saved_tensors_default_hooks"
+        raise missing("update the state of a module from as_module", torch, names)
+    return Passes(lambda: in_checkpoint() or _in_function(), _in_backward)
 
 
 def _starts_checkpoints(start: Any) -> bool:

@@ -1,0 +1,177 @@
+"""`as_function(stateful=True)` and `as_module(state=)`."""
+
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import dlbridge as dl
+from tests.gradients.kits import assert_close, leaf, values
+
+pytestmark = pytest.mark.filterwarnings("error::dlbridge.CapturedParameterWarning")
+X = values(4, 3)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 16, bias=False), nn.BatchNorm1d(16), nn.Dropout(0.5))
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("key", [int, jax.random.key, jax.random.PRNGKey])
+def test_apply_is_pure_and_equals_the_module_with_that_seed(prepare, key):
+    module, twin = network(), network()
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    assert {*parameters, *state} == set(module.state_dict())
+
+    def loss(parameters, state, key):
+        y, state = apply(parameters, state, key, X)
+        return jnp.sin(y).sum(), state
+
+    step = prepare(jax.grad(loss, has_aux=True))
+    for seed in (3, 4):
+        generator = torch.get_rng_state()
+        gradients, state = jax.block_until_ready(step(parameters, state, key(seed)))
+        assert torch.equal(generator, torch.get_rng_state())
+        torch.manual_seed(seed)
+        twin.zero_grad()
+        twin(torch.tensor(X)).sin().sum().backward()
+        assert_close(gradients, {name: p.grad for name, p in twin.named_parameters()}, 1e-3)
+        assert_close(state, dict(twin.named_buffers()))
+    assert_close(dict(module.state_dict()), dict(network().state_dict()), 0)
+
+
+def test_state_is_a_carry_of_scan_and_keys_are_mapped():
+    apply, parameters, state = dl.as_function(network(), "jax", stateful=True)
+    keys = jax.random.split(jax.random.key(0), 3)
+
+    def total(parameters):
+        last, ys = jax.lax.scan(lambda s, key: apply(parameters, s, key, X)[::-1], state, keys)
+        return jnp.sin(ys).sum(), (last, ys)
+
+    def mapped(parameters):
+        return jnp.sin(jax.vmap(lambda key: apply(parameters, state, key, X)[0])(keys)).sum()
+
+    gradients, (last, ys) = jax.jit(jax.grad(total, has_aux=True))(parameters)
+    assert last["1.num_batches_tracked"] == 3 and len(np.unique(ys, axis=0)) == 3
+    assert_close(gradients, jax.jit(jax.grad(mapped))(parameters), 1e-3)
+
+
+def test_key_of_none_is_for_a_module_that_draws_nothing():
+    module = network()
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    with pytest.raises(dl.BridgeError, match="its key is None"):
+        apply(parameters, state, None, X)
+    with pytest.raises(dl.BridgeError, match="the key must be one JAX key"):
+        apply(parameters, state, jnp.array(X))
+    evaluate, _, _ = dl.as_function(module, "jax", stateful=True, training=False)
+    y, new = evaluate(parameters, state, None, X)
+    assert module.training
+    assert_close([y, new], [module.eval()(torch.tensor(X)), state])
+
+
+def test_parameters_and_state_that_are_mixed_up():
+    apply, parameters, state = dl.as_function(network(), "jax", stateful=True)
+    with pytest.raises(dl.BridgeError, match=r"lack 1\.num_batches_tracked"):
+        apply(parameters, {}, 0, X)
+    with pytest.raises(dl.BridgeError, match="must go in the other dict"):
+        apply({**parameters, **state}, state, 0, X)
+
+
+@pytest.mark.parametrize("target", ["torch", "tensorflow", "numpy"])
+def test_other_targets(target):
+    twin = network()
+    apply, parameters, state = dl.as_function(network(), target, stateful=True)
+    before = dl.to(state, "numpy", copy=True)
+    apply = tf.function(apply) if target == "tensorflow" else apply
+    y, new = apply(parameters, state, 5, dl.to(X, target))
+    torch.manual_seed(5)
+    assert_close([y, new, state], [twin(torch.tensor(X)), dict(twin.named_buffers()), before])
+
+
+def test_buffers_among_the_parameters_of_a_plain_apply_are_read_but_not_updated_in_vain():
+    module = nn.BatchNorm1d(3)
+    apply, _ = dl.as_function(module, "jax")
+    everything = {**dl.to(dict(module.state_dict()), "jax", copy=True), "running_mean": X[0]}
+    with pytest.raises(dl.BridgeError, match="stateful=True"):
+        apply(everything, jnp.array(X))
+    module.eval()
+    assert_close(jax.jit(apply)(everything, X), X - X[0])
+
+
+def noisy_layer(parameters, state, key, x):
+    y = (x @ parameters["w"] - state["mean"]) * jax.random.bernoulli(key, 0.7, x.shape)
+    return y, {"mean": 0.5 * state["mean"] + x.mean(0), "count": state["count"] + 1}
+
+
+def noisy_module(function=noisy_layer):
+    state = {"mean": jnp.zeros(3), "count": jnp.int32(0)}
+    return dl.as_module(function, {"w": jnp.eye(3)}, "jax", state=state)
+
+
+@pytest.mark.parametrize("function", [noisy_layer, jax.jit(noisy_layer)], ids=["eager", "jit"])
+def test_state_becomes_buffers_and_keys_come_from_pytorchs_generator(function):
+    layer, x = noisy_module(function), leaf(values(32, 3))
+    assert list(dict(layer.named_buffers())) == ["mean", "count"]
+    torch.manual_seed(0)
+    first, second = layer(x), layer(x)
+    (first + second).sum().backward()
+    assert_close(x.grad, 1.0 * (first != 0) + (second != 0))
+    assert not torch.equal(first != 0, second != 0)
+    assert_close(layer.state_tree(), {"mean": 1.5 * x.mean(0), "count": 2})
+    assert not layer.mean.requires_grad
+    torch.manual_seed(0)
+    assert torch.equal(noisy_module(function)(x), first)
+
+
+def test_module_with_state_is_copied_pickled_and_loaded():
+    layer, loaded = noisy_module(), noisy_module()
+    layer(torch.tensor(X))
+    loaded.load_state_dict(layer.state_dict())
+    results = []
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), loaded, layer):
+        torch.manual_seed(0)
+        results.append([twin(torch.tensor(X)), twin.state_tree()])
+    assert_close(results[:3], results[3:] * 3, 0)
+
+
+def test_module_with_state_under_torch_compile():
+    results = []
+    for prepare in (lambda f: f, lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)):
+        layer = noisy_module()
+        run = prepare(layer)
+        torch.manual_seed(0)
+        y = run(torch.tensor(X)) + run(torch.tensor(X))
+        y.sum().backward()
+        results.append([y, layer.w.grad, layer.state_tree()])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_around_a_module_with_state_gives_the_gradient_of_its_forward_pass(reentrant):
+    results = []
+    for run in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        layer, x = noisy_module(), leaf(X)
+        torch.manual_seed(0)
+        for _ in range(2):
+            run(lambda x, layer=layer: layer(layer(x).sin()).sin(), x).sum().backward()
+        results.append([x.grad, layer.w.grad, layer.state_tree()])
+    assert_close(*results)
+
+
+def test_checkpoint_that_does_not_put_the_generator_back_warns():
+    y = checkpoint(noisy_module(), leaf(X), use_reentrant=False, preserve_rng_state=False)
+    with pytest.warns(RuntimeWarning, match="preserve_rng_state"):
+        y.sum().backward()
+
+
+def test_function_that_does_not_return_its_state():
+    with pytest.raises(dl.BridgeError, match=r"must return \(result, state\)"):
+        noisy_module(lambda parameters, state, key, x: x)(torch.tensor(X))
