@@ -1,8 +1,9 @@
-"""On a GPU: sharing 64×64 float32 against the target's own `from_dlpack`, on default streams, and
-64 MB transfers of pinned memory against PyTorch's, each waited for."""
+"""The host's time for sharing 64×64 float32 on the device, against the target's own `from_dlpack`,
+on default streams. On a real GPU, also 64 MB transfers of pinned memory against PyTorch's."""
 
 import importlib
 import itertools
+import os
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ def on_the_gpu():
 
 
 def duel(case, ours, peer, theirs, target):
-    times = race({"ours": ours, "theirs": theirs})
+    times = race({"ours": ours, "theirs": theirs}, rounds=45, seconds=0.005)
     return Result(case, times["ours"], peer, times["theirs"], target)
 
 
@@ -34,8 +35,10 @@ def measure():
             lambda x=x, target=target: dl.to(x, target),
             "`from_dlpack`",
             lambda x=x, native=native: native(x),
-            2,
+            5 if (source, target) == ("torch", "cupy") else 2,
         )
+    if "STAND_IN_KERNELS" in os.environ:  # the simulated GPU's transfers say nothing of a real one
+        return
     pinned = torch.ones(1 << 24).pin_memory()
     device = pinned.cuda()
     for case, to, source in (

@@ -229,7 +229,7 @@ def install(
     current_stream: Callable[[int, int], Any] = ...,
     KnownStream: type[KnownStream] = ...,
     know_stream: Callable[[Any, int, int], KnownStream] = ...,
-    is_capturing: Callable[[], bool] = ...,
+    is_capturing: Callable[[int], bool] = ...,
     operators: Callable[[], object] = ...,
 ) -> None: ...
 def set_operators(operators: Mapping[str, Callable[..., Any]], /) -> None: ...

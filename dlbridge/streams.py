@@ -126,10 +126,17 @@ def in_use(index: int) -> Iterator[KnownStream]:
     yield from filter(None, (each.stream_in_use(index) for each in spellings.with_streams()))
 
 
-def is_capturing() -> bool:
+def is_capturing(index: int) -> bool:
     """Whether a current stream of this thread is being captured into a CUDA graph."""
-    streams = in_use(_capsule.cuda_current_device())
-    return any(_capsule.cuda_is_captured(stream.device, stream.handle) for stream in streams)
+    return any(_capsule.cuda_is_captured(index, stream.handle) for stream in in_use(index))
+
+
+def _is_anyone_capturing(index: int) -> bool:
+    """The same, for every stream that can be listed, whichever thread is using it."""
+    ours = [each for each in list(_alive.values()) if each._device.index == index]
+    pools = (handle for each in spellings.with_streams() for handle in each.pooled_streams(index))
+    handles = (*(each._handle for each in ours), *pools)
+    return is_capturing(index) or any(_capsule.cuda_is_captured(index, each) for each in handles)
 
 
 def _is_event(x: object) -> bool:
@@ -190,6 +197,6 @@ _capsule.install(
     KnownStream=KnownStream,
     current_stream=current_stream,
     know_stream=_know,
-    is_capturing=is_capturing,
+    is_capturing=_is_anyone_capturing,
 )
 atexit.register(_capsule.cuda_collect, True)

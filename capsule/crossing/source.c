@@ -168,7 +168,7 @@ Manager *source_read(const Source *source, PyObject *object, const Consumer *con
     if (manager && source->immutable)
         manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_IMMUTABLE;
     if (!manager && source->declines && PyErr_ExceptionMatches(PyExc_Exception) &&
-        !PyErr_ExceptionMatches(PyExc_MemoryError))
+        !PyErr_ExceptionMatches(PyExc_MemoryError) && !PyErr_ExceptionMatches(hooks.DeviceError))
         PyErr_Clear();
     return manager;
 }

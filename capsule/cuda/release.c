@@ -11,17 +11,22 @@ static bool reaping;
 #define LOCK() PyThread_acquire_lock(lock, WAIT_LOCK)
 #define UNLOCK() PyThread_release_lock(lock)
 
-/* Whether this thread may mark all the work of a device, which would end any capture on it. The
- * driver does not say whether there is one, so the frameworks are asked about this thread's current
- * streams. A thread that Python has never seen has none, and must leave it to one that has. */
+/* Whether all the work of a device may be marked now, which would end any capture on it. The driver
+ * does not say whether there is one, so the frameworks are asked about their streams. A thread that
+ * Python has never seen must leave that to one that it has. */
 static bool may_mark_devices(void) {
     if (!PyGILState_GetThisThreadState() || !interpreter_enter())
         return false;
     PyGILState_STATE state = PyGILState_Ensure();
     SavedError saved = error_save();
-    PyObject *capturing = PyObject_CallNoArgs(hooks.is_capturing);
-    bool may = capturing == Py_False;
-    Py_XDECREF(capturing);
+    bool may = true;
+    for (int device = 0; may && device < MAX_DEVICES; device++) {
+        if (!cuda_context(device))
+            continue;
+        PyObject *capturing = PyObject_CallFunction(hooks.is_capturing, "i", device);
+        may = capturing == Py_False;
+        Py_XDECREF(capturing);
+    }
     error_restore(saved);
     PyGILState_Release(state);
     interpreter_leave();

@@ -219,7 +219,7 @@ def to_device(x: Any, reading: Tensor | Chunks, decision: Decision) -> Tensor:
         and source.size
         and (
             not is_block(source, dtype, decision.packed)
-            or (here == device and streams.is_capturing())
+            or (here == device and streams.is_capturing(here.index))
         )
     ):  # a graph can hold only the memory that its own framework allocates
         source = as_block(x, source, dtype, consumer, here)

@@ -24,8 +24,8 @@ _get_current_stream = cupy.cuda.get_current_stream
 
 
 def _export(x: Any) -> Any:
-    """A capsule with no ordering. None for an array that CuPy's export would describe wrongly: it
-    rounds strides down to whole elements, and takes float8_e5m2 for an IEEE float."""
+    """A capsule with no ordering. None for an array that CuPy cannot export, or would describe
+    wrongly: it rounds strides down to whole elements."""
     if x.dtype not in _PLAIN and x.dtype.name != "bfloat16":
         return None
     if not x._c_contiguous and _has_byte_strides(x):

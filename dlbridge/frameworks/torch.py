@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -200,6 +201,15 @@ def _stream_in_use(index: int) -> KnownStream | None:
     return _known(_look_up_stream(index)[1]) if torch.cuda.is_initialized() else None
 
 
+@cache
+def _pool(index: int) -> set[int]:
+    """PyTorch hands its streams out in a circle, so a whole turn lists them and changes nothing."""
+    handles: set[int] = set()
+    while (handle := torch.cuda.Stream(index).cuda_stream) not in handles:
+        handles.add(handle)
+    return handles
+
+
 def _spelled(kind: type) -> Callable[[Any], str | None]:
     return lambda spec: str(spec).removeprefix("torch.") if isinstance(spec, kind) else None
 
@@ -223,7 +233,13 @@ FRAMEWORK = Framework(
     dtypes=tuple(_DTYPES.values()),
     devices=_devices(),
     current_stream=_current_stream,
-    spellings=Spellings(_spelled(torch.dtype), _spelled(torch.device), _known, _stream_in_use),
+    spellings=Spellings(
+        dtype=_spelled(torch.dtype),
+        device=_spelled(torch.device),
+        stream=_known,
+        stream_in_use=_stream_in_use,
+        pooled_streams=lambda index: _pool(index) if torch.cuda.is_initialized() else (),
+    ),
     way=_capsule.WAY_TABLE if _HAS_TABLE else _capsule.WAY_CALL,
     shortcut=_TABLE,
     route=_route,

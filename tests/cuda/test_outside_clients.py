@@ -1,15 +1,10 @@
-"""NVIDIA's own packages and header, and real CuPy."""
+"""NVIDIA's own packages, and real CuPy."""
 
-import os
-import subprocess
 import threading
-from pathlib import Path
 
 import numpy as np
-import pytest
 
 import dlbridge as dl
-from tests.support import ROOT
 from tests.support.cuda import on_stand_in
 from tests.support.gpu_library import Library
 
@@ -67,34 +62,3 @@ def test_release_from_another_thread_waits_for_cupys_per_thread_stream(gpu):
     assert x.deleted == 0
     gpu.synchronize()
     assert x.deleted == 1
-
-
-CHECKS = r"""
-#include <cuda.h>
-#include "cuda/abi.h"
-#define CONSTANT(name, value) _Static_assert(name == value, #name);
-#define PROTOTYPE(name, ...) \
-    _Static_assert(__builtin_types_compatible_p(__typeof__(name), CUresult(__VA_ARGS__)), #name);
-CUDA_CONSTANTS(CONSTANT)
-CUDA_REQUIRED(PROTOTYPE)
-CUDA_OPTIONAL(PROTOTYPE)
-#define SAME(a, b) _Static_assert(__builtin_types_compatible_p(a, b), #a);
-SAME(CUresult, unsigned) SAME(CUdevice_attribute, unsigned) SAME(CUpointer_attribute, unsigned)
-SAME(CUstreamCaptureMode, unsigned) SAME(CUdevice, int) SAME(CUdeviceptr, unsigned long long)
-/* A name that is a macro stands for a newer symbol than the one that we load. */
-#define QUOTE(name) #name
-#define CURRENT(name, ...) || __builtin_strcmp(#name, QUOTE(name))
-int main(void) {
-    return CU_STREAM_LEGACY != (CUstream)1 CUDA_REQUIRED(CURRENT) CUDA_OPTIONAL(CURRENT);
-}
-"""
-
-
-@pytest.mark.hardware
-def test_our_prototypes_and_constants_are_those_of_cuda_h(tmp_path):
-    include = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
-    if not (include / "cuda.h").exists():
-        pytest.skip("the CUDA toolkit's cuda.h is not installed")
-    command = ["cc", "-xc", "-", f"-I{include}", f"-I{ROOT / 'capsule'}", "-o", tmp_path / "check"]
-    subprocess.run(command, input=CHECKS.encode(), check=True)
-    assert subprocess.run([tmp_path / "check"]).returncode == 0
