@@ -28,6 +28,7 @@ START_SECONDS = 300
 _FORK = "fork"
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
+    "ORT_DISABLE_TELEMETRY": "1",  # onnxruntime reports to its makers by default
     # Several frameworks in several processes share one GPU.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

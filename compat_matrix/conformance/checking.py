@@ -6,25 +6,27 @@ import pkgutil
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import InputError, in_words, tidy
 from ..isolation import Died, Worker
-from . import consumer, producer, table
-from .rules import Broken, Declined, Rule, Subject, sample
+from . import consumer, factories, producer, table
+from .rules import Blocking, Broken, Declined, NotRun, Rule, Subject, sample
 
 RULES = {"producer": {**producer.RULES, **table.RULES}, "consumer": consumer.RULES}
-_STATUSES = ("passed", "declined", "warning", "failed")
+_STATUSES = ("passed", "declined", "not run", "warning", "failed")
 
 
 @dataclass(frozen=True)
 class Finding:
     rule: str
     status: str
-    """One of passed, declined, warning and failed."""
+    """One of "passed", "declined", "not run", "warning" and "failed"."""
     message: str
     citation: str
+    _blocks: bool = field(default=False, repr=False, compare=False)
+    """Whether the fault would make the other rules fail too."""
 
     def __str__(self) -> str:
         line = f"{self.status:<8}  {self.rule}{self.message and ': '}{self.message}"
@@ -69,11 +71,12 @@ def _unusable(role: str, subject: str | Subject) -> str:
         return f"{in_words(error)}. Name a function as MODULE:NAME"
     if not callable(function):
         return f"it is a {type(function).__name__}. Name a function as MODULE:NAME"
+    if role == "consumer":
+        return consumer.unusable(function)
     try:
-        if role == "producer":
-            function(sample())
-    except Exception as error:
-        return f"given a float32 NumPy array, it raised {in_words(error)}"
+        factories.vetted(function)(sample())
+    except NotRun as reason:
+        return f"given a float32 NumPy array, {reason}"
     return ""
 
 
@@ -85,17 +88,39 @@ def _finding(rule: Rule, status: str, message: str) -> Finding:
 def apply_rule(role: str, name: str, subject: str | Subject) -> Finding:
     rule = RULES[role][name]
     broken = "failed" if rule.level == "must" else "warning"
+    function = _resolve(subject)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            rule.check(_resolve(subject))
+            rule.check(factories.vetted(function) if role == "producer" else function)
+    except NotRun as reason:
+        return _finding(rule, "not run", tidy(str(reason)))
     except Declined as reason:
         return _finding(rule, "declined", tidy(str(reason)))
     except Broken as fault:
-        return _finding(rule, broken, tidy(str(fault)))
+        finding = _finding(rule, broken, tidy(str(fault)))
+        return replace(finding, _blocks=isinstance(fault, Blocking))
     except Exception as error:
         return _finding(rule, broken, in_words(error))
     return _finding(rule, "passed", "")
+
+
+def _try_factory(subject: str | Subject) -> None:
+    factories.try_every_case(_resolve(subject))
+
+
+def _judged(role: str, rule: Rule, subject: str | Subject, call: Callable[..., Any]) -> Finding:
+    try:
+        finding: Finding = call(apply_rule, role, rule.name, subject)
+        return finding
+    except Died as death:  # a fault whatever the rule's level
+        finding = _finding(rule, "failed", f"{death.verdict}: {death}")
+    try:
+        if role == "producer":
+            call(_try_factory, subject)
+    except Died as death:
+        return _finding(rule, "not run", f"the factory {death.verdict}: {death}")
+    return finding
 
 
 def _run(role: str, subject: str | Subject, call: Callable[..., Any]) -> Findings:
@@ -106,12 +131,12 @@ def _run(role: str, subject: str | Subject, call: Callable[..., Any]) -> Finding
         why = f"it {death.verdict} ({death})"
     if why:
         raise InputError(f"cannot use {name!r}: {why}.")
-    findings = []
+    findings: list[Finding] = []
     for rule in RULES[role].values():
-        try:
-            findings.append(call(apply_rule, role, rule.name, subject))
-        except Died as death:  # a fault whatever the rule's level
-            findings.append(_finding(rule, "failed", f"{death.verdict}: {death}"))
+        if blocking := next((found for found in findings if found._blocks), None):
+            findings.append(_finding(rule, "not run", f"it needs the rule {blocking.rule}"))
+        else:
+            findings.append(_judged(role, rule, subject, call))
     return Findings(f"{name} as a DLPack {role}", tuple(findings))
 
 
@@ -125,10 +150,11 @@ def check(
 
 
 def check_producer(factory: str | Subject, *, timeout: float = 30) -> Findings:
-    """Check a library's arrays against DLPack. `factory` makes one of a NumPy array.
+    """Check a library's arrays against DLPack. `factory` makes one from a NumPy array.
 
     A name, "MODULE:FACTORY", is checked in another process, where a crash, or a rule that takes
     `timeout` seconds, is one finding. A function is checked in this one, where a debugger sees it.
+    A factory that cannot make a plain float32 array raises `ValueError`.
 
     >>> from dlbridge.compat_matrix import check_producer
     >>> check_producer("numpy:asarray").assert_passed()

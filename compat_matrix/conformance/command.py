@@ -12,7 +12,7 @@ from .checking import check
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("factory", nargs="?", metavar="MODULE:FACTORY", help="makes your array of a NumPy array")
+    add("factory", nargs="?", metavar="MODULE:FACTORY", help="makes your array from NumPy's")
     add("--consumer", metavar="MODULE:FUNCTION", help="your from_dlpack")
     add("--timeout", type=seconds, default=30, metavar="SECONDS", help="for one rule (30)")
 

@@ -21,9 +21,11 @@ from .rules import (
     SPEC,
     Broken,
     Declined,
+    NotRun,
     Rules,
     Subject,
     each,
+    needed_by_other_rules,
     require,
     require_values,
     sample,
@@ -38,9 +40,20 @@ def _read(y: Any) -> Any:
     """The consumer's array as NumPy's: through its `__dlpack__`, or else as NumPy converts it."""
     with suppress(Exception):
         return export(y).values()
-    array = np.array(y)
-    require(array.dtype != object, f"a {type(y).__name__} cannot be read by DLPack or by NumPy")
-    return array
+    with suppress(Exception):
+        if (array := np.array(y)).dtype != object:
+            return array
+    raise NotRun(f"the result, a {type(y).__name__}, cannot be read by DLPack or by NumPy")
+
+
+def unusable(importer: Subject) -> str:
+    """Why no rule can be tried on this importer, or nothing."""
+    offer = Offer(sample())
+    try:
+        importer(offer)
+    except Exception as error:
+        return f"given a plain float32 array, it raised {in_words(error)}"
+    return "" if offer.capsules else "it never called __dlpack__ on its argument"
 
 
 def _optional(importer: Subject, offer: Offer) -> Any:
@@ -78,7 +91,8 @@ def _only_versioned(importer: Subject) -> None:
 
 @RULES.add("must", SPEC, "The new array has the producer's values.")
 def _values(importer: Subject) -> None:
-    require_values("float32", sample(), _read(importer(Offer(sample()))))
+    with needed_by_other_rules():
+        require_values("float32", sample(), _read(importer(Offer(sample()))))
     for name, sent, y in each(DTYPES, lambda array: importer(Offer(array))):
         require_values(name, sent, _read(y))
 
@@ -126,7 +140,7 @@ def _zero_copy(importer: Subject) -> None:
     array = sample()
     y = importer(Offer(array))
     if not hasattr(y, "__dlpack__"):
-        raise Declined("the result has no __dlpack__ by which to find its address")
+        raise NotRun("the result has no __dlpack__ by which to find its address")
     require(export(y).address == array.ctypes.data, "an aligned, row-major array was copied")
 
 
@@ -171,7 +185,9 @@ def _used_capsule(importer: Subject) -> None:
 
 @RULES.add("must", SPEC, "The deleter is not called while the new array needs the memory.")
 def _lifetime(importer: Subject) -> None:
-    y = importer(Offer(sample()))
+    offer = Offer(sample())
+    offer.spoils = True
+    y = importer(offer)
     gc.collect()
     require_values("while the array is alive", sample(), _read(y))
 
@@ -205,10 +221,12 @@ def _minor_version(importer: Subject) -> None:
 
 @RULES.add("must", HEADER, "A tensor that is refused is still released exactly once.")
 def _refusal_releases(importer: Subject) -> None:
-    for fields in ({"major": 2}, {"code": 99}):
-        offer = Offer(sample(), **fields)
-        if _refusal(importer, offer):
-            _require_released(offer)
+    offers = Offer(sample(), major=2), Offer(sample(), code=99)
+    refused = [offer for offer in offers if _refusal(importer, offer) and offer.capsules]
+    if not refused:
+        raise NotRun("it refused no capsule")
+    for offer in refused:
+        _require_released(offer)
 
 
 @RULES.add("should", METHOD, "A read-only tensor is imported, even if the flag cannot be kept.")
@@ -237,5 +255,8 @@ def _unknown_device(importer: Subject) -> None:
     with suppress(BufferError):
         # No deleter: ours is Python code, and would swallow an exception that is being raised.
         offer = Offer(sample(), device_type=_EXTENSION_DEVICE, deleter=abi.Deleter())
-        device = importer(offer).__dlpack_device__()
+        y = importer(offer)
+        if not hasattr(y, "__dlpack_device__"):
+            raise NotRun("the result has no __dlpack_device__ by which to find its device")
+        device = y.__dlpack_device__()
         require(device[0] == _EXTENSION_DEVICE, f"memory of an unknown device is now on {device}")

@@ -26,13 +26,15 @@ class Offer:
         self.requests: list[dict[str, Any]] = []
         self.capsules: list[Any] = []
         self.deletions = 0
+        self.spoils = False
+        """Whether a release overwrites the memory, as its next owner would."""
         self._structs: list[Any] = []
         self._deleter = abi.Deleter(self._delete)
         _offers.append(self)
 
     def _delete(self, _: int) -> None:
         self.deletions += 1
-        if self.releases >= len(self.capsules):  # as freed memory would be, sooner or later
+        if self.spoils and self.releases >= len(self.capsules):
             root = self.array.base if isinstance(self.array.base, np.ndarray) else self.array
             root.view(np.uint8)[...] = 0xA5
 

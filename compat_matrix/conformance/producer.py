@@ -25,9 +25,11 @@ from .rules import (
     SPEC,
     Broken,
     Declined,
+    NotRun,
     Rules,
     Subject,
     each,
+    needed_by_other_rules,
     require,
     require_values,
     sample,
@@ -51,18 +53,21 @@ def export(x: Any, **keywords: Any) -> Export:
 
 
 def _optional(x: Any, **keywords: Any) -> Export:
-    """An export that may be refused. The rule `keywords` covers one that is not understood."""
+    """An export that may be refused."""
     try:
+        for keyword in keywords:
+            _takes(x, keyword)
         return export(x, **keywords)
     except (BufferError, TypeError, NotImplementedError) as error:
         raise Declined(f"refused: {in_words(error)}") from None
 
 
-def _made(factory: Subject, array: Any) -> Any:
+def _takes(x: Any, keyword: str) -> None:
+    """The rule `keywords` reports one that is not understood."""
     try:
-        return factory(array)
-    except Exception as error:
-        raise Declined(f"the factory refused: {in_words(error)}") from None
+        x.__dlpack__(**{keyword: None})
+    except TypeError:
+        raise NotRun(f"__dlpack__ has no argument {keyword}") from None
 
 
 def _versioned(x: Any) -> Export:
@@ -75,13 +80,15 @@ def _versioned(x: Any) -> Export:
 @RULES.add("must", SPEC, "An array has both __dlpack__ and __dlpack_device__.")
 def _methods(factory: Subject) -> None:
     x = factory(sample())
-    for name in ("__dlpack__", "__dlpack_device__"):
-        require(callable(getattr(x, name, None)), f"{type(x).__name__} has no {name}")
+    with needed_by_other_rules():
+        for name in ("__dlpack__", "__dlpack_device__"):
+            require(callable(getattr(x, name, None)), f"{type(x).__name__} has no {name}")
 
 
 @RULES.add("must", SPEC, "A capsule is named dltensor, or dltensor_versioned for that struct.")
 def _capsule_name(factory: Subject) -> None:
-    export(factory(sample()))
+    with needed_by_other_rules():
+        export(factory(sample()))
 
 
 @RULES.add("must", SPEC, "A capsule is consumed once, so each call gives a new one.")
@@ -105,6 +112,8 @@ def _values(factory: Subject) -> None:
         x = factory(array)
         return getattr(x, "dtype", None), export(x)
 
+    with needed_by_other_rules():
+        require_values("float32", sample(), export(factory(sample())).values())
     for name, sent, (own, exported) in each(DTYPES, attempt):
         arrived = exported.values()
         stated = str(getattr(own, "name", own)).rpartition(".")[2]  # the factory may have narrowed
@@ -129,7 +138,7 @@ def _strides_present(factory: Subject) -> None:
 @RULES.add("must", HEADER, "Data is in the machine's byte order, or is not exported.")
 def _byte_order(factory: Subject) -> None:
     swapped = sample().astype(np.dtype("float32").newbyteorder())
-    x = _made(factory, swapped)
+    x = factory(swapped)
     try:
         exported = export(x)
     except Exception:
@@ -141,15 +150,17 @@ def _byte_order(factory: Subject) -> None:
 def _buffer_error(factory: Subject) -> None:
     field = np.zeros(3, [("a", "i1"), ("b", "f4")])["b"]
     arrays = [np.zeros(3, np.dtype("f4").newbyteorder()), field, np.zeros(3, "M8[s]")]
-    made = []
+    made, refused = [], False
     for array in arrays:
         with suppress(Exception):
             made.append(factory(array))
-    if not made:
-        raise Declined("the factory makes no such array")
     for x in made:
-        with suppress(BufferError):
+        try:
             _capsule(x)
+        except BufferError:
+            refused = True
+    if not refused:
+        raise NotRun("the factory makes no array that DLPack cannot describe")
 
 
 @RULES.add("should", METHOD, "Since 2023.12 it takes stream, max_version, dl_device and copy.")
@@ -172,6 +183,7 @@ def _legacy(factory: Subject) -> None:
 @RULES.add("should", METHOD, "A consumer of version 1.0 or later gets a versioned capsule.")
 def _max_version(factory: Subject) -> None:
     x = factory(sample())
+    _takes(x, "max_version")
     for version in ((1, 0), (1, 99), (2, 0)):
         exported = Export(x.__dlpack__(max_version=version))
         require(exported.versioned, f"max_version={version} gave a legacy capsule")
@@ -226,9 +238,9 @@ def _flags(factory: Subject) -> None:
 @RULES.add("should", HEADER, "Read-only memory has the flag READ_ONLY.")
 def _read_only_flag(factory: Subject) -> None:
     array = sample("read-only")
-    exported = _optional(_made(factory, array))
+    exported = _optional(factory(array))
     if exported.address != array.ctypes.data:
-        raise Declined("the factory copies a read-only array")
+        raise NotRun("the factory copies a read-only array")
     require(exported.flags & abi.READ_ONLY, "a read-only NumPy array came out as writable")
 
 
@@ -257,7 +269,7 @@ def _stream(factory: Subject) -> None:
     x = factory(sample())
     kind = _optional(x, stream=None).device[0]
     if kind not in (abi.CPU, abi.CUDA):
-        raise Declined(f"not checked on device type {kind}")
+        raise NotRun(f"there is no check for device type {kind}")
     stream = 1 if kind == abi.CPU else 0
     try:
         _capsule(x, stream=stream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +27,16 @@ class Broken(Exception):
     """The rule is not kept."""
 
 
+class Blocking(Broken):
+    """The rule is not kept, in a way that would make the other rules fail too."""
+
+
 class Declined(Exception):
     """The rule does not apply, or is about something optional that was cleanly refused."""
+
+
+class NotRun(Exception):
+    """The situation that the rule is about could not be set up."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,16 @@ def require(holds: object, finding: str) -> None:
         raise Broken(finding)
 
 
+@contextmanager
+def needed_by_other_rules() -> Iterator[None]:
+    try:
+        yield
+    except (Declined, NotRun):
+        raise
+    except Exception as error:
+        raise Blocking(str(error) if isinstance(error, Broken) else in_words(error)) from None
+
+
 def sample(name: str = "row-major") -> Any:
     """A new NumPy array for one of the matrix's cases."""
     case, names = CASES[name], {"np": np}
@@ -66,18 +85,19 @@ def sample(name: str = "row-major") -> Any:
 
 def each(names: tuple[str, ...], attempt: Callable[[Any], Any]) -> Iterator[tuple[str, Any, Any]]:
     """The name, the values sent and the result, for each case that is not refused."""
-    refusals = []
+    refusals: list[Exception] = []
     for name in names:
         array = sample(name)
         sent = array.copy()
         try:
             result = attempt(array)
         except Exception as error:
-            refusals.append(in_words(error))
+            refusals.append(error)
         else:
             yield name, sent, result
     if len(refusals) == len(names):
-        raise Declined(f"refused: {refusals[0]}")
+        own = [error for error in refusals if not isinstance(error, NotRun)]
+        raise Declined(f"refused: {in_words(own[0])}") if own else refusals[0]
 
 
 def require_values(name: str, sent: Any, arrived: Any) -> None:

@@ -1,6 +1,7 @@
 """For each rule, a producer that breaks it. Each is a factory, under the rule's name."""
 
 import ctypes as c
+import os
 import types
 
 import numpy as np
@@ -115,6 +116,10 @@ class used_capsule(Sound):
     def __dlpack__(self, **keywords):
         managed = abi.Export(self.array.__dlpack__(**keywords)).consume()
         return abi.new_capsule(c.addressof(managed), abi.VERSIONED, abi.address_of(_always_delete))
+
+
+def aborting_factory(array):
+    return os.abort() if min(array.strides, default=0) < 0 else array
 
 
 def leak_outside_python(array):

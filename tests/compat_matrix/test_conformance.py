@@ -74,7 +74,9 @@ def test_without_their_faults_they_pass():
 
 
 def test_dlbridge_keeps_every_rule():
-    assert set(statuses(check_producer(dl.asarray)).values()) == {"passed"}
+    found = statuses(check_producer(dl.asarray))
+    assert found.pop("buffer-error") == "not run"  # it converts what DLPack cannot describe
+    assert set(found.values()) == {"passed"}
     assert set(statuses(check_consumer(dl.from_dlpack)).values()) == {"passed"}
 
 
@@ -83,8 +85,62 @@ def test_numpy_passes():
     assert check_producer(np.asarray).passed and check_consumer(np.from_dlpack).passed
 
 
-def test_a_result_that_cannot_be_read_is_no_refusal():
-    assert checking.apply_rule("consumer", "dtype", np.asarray).status == "warning"
+def test_a_result_that_cannot_be_read_is_not_judged():
+    found = statuses(check_consumer(lambda x: np.from_dlpack(x).data.cast("B").__iter__()))
+    assert {found[rule] for rule in ("values", "dtype", "strides", "zero-copy")} == {"not run"}
+    assert found["rename"] == "passed" and "failed" not in found.values()
+
+
+def only_rows(array):
+    if array.ndim != 2:
+        raise ValueError("two axes, please")
+    return array
+
+
+@needs_a_sound_numpy
+@pytest.mark.parametrize(
+    "factory", [np.atleast_1d, only_rows, lambda a: a if a.flags.c_contiguous else a * 0]
+)
+def test_the_library_is_not_blamed_for_its_factory(factory):
+    found = statuses(check_producer(factory))
+    assert found["strides"] == "passed" and not {"failed", "warning"} & set(found.values())
+    assert (found["lifetime"] == "not run") is (factory is only_rows)
+
+
+@needs_a_sound_numpy
+def test_a_factory_that_crashes_is_not_the_exports_fault():
+    found = check_producer(FAULTY("producer", "aborting_factory"))
+    (strides,) = (finding for finding in found.findings if finding.rule == "strides")
+    assert found.passed and strides.status == "not run" and "factory crashed" in strides.message
+
+
+@pytest.mark.parametrize(
+    ("check", "subject", "message"),
+    [
+        (check_consumer, lambda x: 1 / 0, "it raised ZeroDivisionError"),
+        (check_consumer, np.asarray, "never called __dlpack__"),
+        (check_producer, np.ravel, r"changed the shape \(4, 6\) to \(24,\)"),
+        (check_producer, np.zeros_like, "changed the values"),
+    ],
+)
+def test_a_broken_set_up_is_one_error(check, subject, message):
+    with pytest.raises(ValueError, match=f"cannot use .*{message}"):
+        check(subject)
+
+
+@pytest.mark.parametrize(
+    ("check", "subject", "rule"),
+    [
+        (check_producer, memoryview, "methods"),
+        (check_producer, FAULTY("producer", "capsule_name"), "capsule-name"),
+        (check_producer, faulty_producers.values, "values"),
+        (check_consumer, lambda x: -np.from_dlpack(x), "values"),
+        (check_consumer, faulty_consumers.lifetime, "lifetime"),
+    ],
+)
+def test_one_fault_fails_one_rule(check, subject, rule):
+    found = statuses(check(subject))
+    assert [name for name in found if found[name] == "failed"] == [rule]
 
 
 def test_a_crash_is_one_finding(capsys):
@@ -141,7 +197,7 @@ def test_a_bad_name_gets_one_line(capsys, arguments, message):
         ("numpy:nothing", "no attribute 'nothing'"),
         ("numpy", "it is a module"),
         ("a b:c", "MODULE:NAME"),
-        ("math:sqrt", "it raised TypeError"),
+        ("math:sqrt", "the factory raised TypeError"),
     ],
 )
 def test_what_is_wrong_with_a_name(name, message):
