@@ -22,11 +22,12 @@ from dlbridge._capsule import Tensor, serial_of
 from dlbridge.devices import Device
 from dlbridge.eager import scope
 from dlbridge.eager.dispatch import OPS, Op, as_tensor, move
+from dlbridge.eager.keys import ARRAY, Key
 from dlbridge.eager.memory import Place
 from dlbridge.eager.specs import HOST, Proxy, Spec, alias, make_proxy
 from dlbridge.ops import _indexing
 from dlbridge.ops._derivatives import Derivative, Params, zeros
-from dlbridge.ops._indexing import ARRAY, Key, SparseSum
+from dlbridge.ops._indexing import SparseSum
 
 Record = Callable[[Op, tuple[Any, ...], Params, Tensor], None]
 """Tells a recorder that an op on these operands and parameters gave this result."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,41 +12,46 @@ import numpy as np
 
 from dlbridge import _capsule, devices
 from dlbridge._capsule import Tensor
+from dlbridge.bridge.overlap import overlaps
 from dlbridge.devices import Device
-from dlbridge.eager.specs import alias
+from dlbridge.eager.specs import Spec, alias
 from dlbridge.eager.table import Row
 from dlbridge.errors import BridgeError, DeviceError, MissingPackageError
 from dlbridge.frameworks import framework_named
-from dlbridge.streams import Stream
+from dlbridge.streams import LEGACY_DEFAULT, Stream, current_stream
 
 _ORIGIN = 1 << 40
 """The address of an outline. Nothing is ever read from it."""
 
 
 class CuPyKernels:
-    """Both crossings put the streams in order, so a kernel can run on CuPy's current one."""
+    """Runs kernels on dlbridge's current stream, whichever device and stream CuPy has selected."""
 
     def __init__(self) -> None:
         try:
             import cupy
-            from array_api_compat import cupy as namespace
+
+            from dlbridge.eager.cupy_kernels import run
         except ImportError as error:
             raise MissingPackageError(
-                "ops on a GPU use CuPy's kernels: pip install cupy-cuda13x array-api-compat"
+                "ops on a GPU use CuPy's kernels: pip install 'cupy-cuda13x>=14'"
             ) from error
-        self.cupy, self.namespace = cupy, namespace
+        self._cuda, self.run = cupy.cuda, run
 
-    def on(self, device: Device) -> Any:
-        return self.cupy.cuda.Device(device.index)
+    @contextlib.contextmanager
+    def on(self, device: Device) -> Iterator[None]:
+        ours, streams = current_stream(*device._pair), self._cuda.Stream
+        with self._cuda.Device(device.index), streams.from_external(ours) if ours else streams.null:
+            yield
 
     def view(self, x: Tensor) -> Any:
         return _capsule.to(x, "cupy", copy=False, writable=False if x.readonly else None)
 
     def result(self, array: Any) -> Tensor:
-        return _capsule.from_dlpack(self.cupy.asarray(array))
+        return _capsule.from_dlpack(array)
 
     def wrote(self, x: Tensor, array: Any) -> None:
-        stream = self.cupy.cuda.get_current_stream().ptr or 1
+        stream = self._cuda.get_current_stream().ptr or LEGACY_DEFAULT
         _capsule.hand_over(x, framework_named("dlbridge").core, None, stream)
 
 
@@ -94,10 +101,14 @@ def run(op: Row, operands: tuple[Any, ...], params: dict[str, Any], device: Devi
         and (view := _view(op, operands[0], params)) is not None
     ):
         return view
+    specs = op._specs(operands, params, device) if op._is_built_in else None
     library = kernels()
     with library.on(device):
         arrays = [library.view(x) if isinstance(x, Tensor) else x for x in operands]
-        result = op.kernel(library.namespace, *arrays, **params)
+        for i, x in enumerate(operands) if op._kind == "write" else ():
+            if i and isinstance(x, Tensor) and overlaps(x, operands[0]):
+                arrays[i] = arrays[i].copy()  # CuPy cannot know that two imports share memory
+        result = library.run(op, arrays, params, [specs] if isinstance(specs, Spec) else specs)
         if op._kind == "write":
             library.wrote(operands[0], arrays[0])
         if isinstance(result, tuple):

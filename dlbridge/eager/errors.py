@@ -83,6 +83,13 @@ def describe_call(name: str, operands: Sequence[Any], params: dict[str, Any]) ->
     return f"{name}({', '.join(words)})"
 
 
+def check_fits(dtype: Any, value: Any) -> None:
+    """Raises if assigning `value` to an array of a NumPy dtype would change its kind."""
+    source = value.dtype if hasattr(value, "dtype") else np.result_type(dtype, value)
+    if source != dtype and not np.can_cast(source, dtype, "same_kind"):
+        raise TypeError(f"{source} does not fit into {dtype}. Cast it with xp.astype()")
+
+
 def failure(
     error: Exception, name: str, operands: Sequence[Any], params: dict[str, Any]
 ) -> OpError:

@@ -27,7 +27,7 @@ OPS: dict[str, Any] = {}
 class Row:
     """What is declared about one op. Its subclass `dispatch.Op` adds the call."""
 
-    __slots__ = ("_derivative", "_host", "_kind", "_rule", "kernel", "name")
+    __slots__ = ("_derivative", "_host", "_is_built_in", "_kind", "_rule", "kernel", "name")
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class Row:
         host: Callable[..., Any] | None = None,
         kind: str = "compute",
         listed: bool = True,
+        built_in: bool = True,
     ) -> None:
         self.name = name
         self.kernel: Callable[..., Any] = kernel or (
@@ -51,6 +52,7 @@ class Row:
         """Gives `(shape, dtype)` from operands without values, or a list of them for several
         results. It is None, or gives None, where the values decide."""
         self._derivative = derivative
+        self._is_built_in = built_in
         self._kind = kind
         """One of "compute", "elementwise", "view"; "write", which changes its first operand;
         "direct", whose kernel takes and gives tensors on any devices; and "call", which is like
@@ -65,15 +67,21 @@ class Row:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
-    def _infer(
+    def _specs(
         self, operands: tuple[Any, ...], params: dict[str, Any], device: Device
     ) -> Spec | list[Spec] | None:
         """What the op would give, or None if only running it can tell."""
+        found = self._rule(*operands, **params) if self._rule else None
+        if isinstance(found, list):
+            return [_spec(device, *each) for each in found]
+        return None if found is None else _spec(device, *found)
+
+    def _infer(
+        self, operands: tuple[Any, ...], params: dict[str, Any], device: Device
+    ) -> Spec | list[Spec] | None:
+        """As `_specs`, with errors that name the op and its operands."""
         try:
-            found = self._rule(*operands, **params) if self._rule else None
-            if isinstance(found, list):
-                return [_spec(device, *each) for each in found]
-            return None if found is None else _spec(device, *found)
+            return self._specs(operands, params, device)
         except Exception as error:
             raise failure(error, self.name, operands, params) from error
 

@@ -49,7 +49,8 @@ def register_op(
     if constant and (vjp or jvp):
         raise ArgumentError(f"{name} cannot be constant and have a derivative too.")
     mark = CONSTANT if constant else UNDEFINED
-    return Op(name, kernel, rule, Joint(vjp, jvp, trusted=False) if vjp or jvp else mark)
+    derivative = Joint(vjp, jvp, trusted=False) if vjp or jvp else mark
+    return Op(name, kernel, rule, derivative, built_in=False)
 
 
 def register_gradient(

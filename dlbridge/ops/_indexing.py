@@ -11,6 +11,8 @@ import numpy as np
 from dlbridge import dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.eager.dispatch import OPS, CheckedOp, Op, as_tensor, run_kernel
+from dlbridge.eager.errors import check_fits
+from dlbridge.eager.keys import ARRAY, Key, join
 from dlbridge.eager.scope import current
 from dlbridge.eager.specs import FLOAT32, Extent, is_narrow
 from dlbridge.eager.table import Row
@@ -18,12 +20,6 @@ from dlbridge.ops import _creation, _manipulation, _rules
 from dlbridge.ops._derivatives import CONSTANT, Linear
 from dlbridge.ops._elementwise import cast
 from dlbridge.ops._rules import axis_of, refusal
-
-ARRAY = "array"
-"""Holds the place, in a key, of an index array. The arrays are operands, so that tapes, traces and
-devices see them."""
-
-Key = tuple[Any, ...]
 
 
 def _bound(n: Any) -> Any:
@@ -53,18 +49,12 @@ def _split(x: Tensor, key: Any) -> tuple[Key, list[Tensor]]:
 
 def _index_array(x: Tensor, part: Any) -> Tensor:
     if not isinstance(part, str | float):
-        array = as_tensor(
-            np.zeros(0, int) if isinstance(part, list) and not part else part, x.device
-        )
+        is_empty = isinstance(part, list) and not part  # which would become floats
+        array = _creation.places(0, x.device) if is_empty else as_tensor(part, x.device)
         if array.dtype.code in (dtypes.INT, dtypes.UINT, dtypes.BOOL):
             return array
     reason = "an index is an integer, a slice, None, ..., or an array of integers or booleans"
     raise refusal("getitem", (x, part), reason, IndexError)
-
-
-def join(key: Key, arrays: Sequence[Any]) -> Key:
-    rest = iter(arrays)
-    return tuple(next(rest) if isinstance(part, str) else part for part in key) if arrays else key
 
 
 def _getitem_rule(x: Tensor, *arrays: Tensor, key: Key) -> Any:
@@ -140,23 +130,14 @@ def _getitem_vjp(g: Tensor, _y: Any, _x: Any, *arrays: Tensor, key: Key) -> Tens
     return (SparseSum if can_change_in_place(g) else _scattered)(g, arrays, key, _x.shape)
 
 
-def _check_cast(target: Any, value: Any) -> None:
-    source = getattr(value, "dtype", None)
-    wide = np.result_type(target.dtype, value) if source is None else source
-    if wide != target.dtype and not np.can_cast(wide, target.dtype, "same_kind"):
-        raise TypeError(f"{wide} does not fit into {target.dtype}. Cast it with xp.astype()")
-
-
 def _setitem_kernel(xp: Any, x: Any, value: Any, *arrays: Any, key: Key) -> tuple[()]:
-    _check_cast(x, value)
+    check_fits(x.dtype, value)
     x[join(key, arrays)] = value
     return ()
 
 
 def _update_kernel(xp: Any, x: Any, value: Any, by: str) -> tuple[()]:
-    (OPS[by]._host if xp is np else lambda *a, out: OPS[by].kernel(xp, *a, out=out))(
-        x, value, out=x
-    )
+    OPS[by]._host(x, value, out=x)
     return ()
 
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlbridge._capsule import Tensor
-from dlbridge.eager.dispatch import Op, as_tensor
+from dlbridge.eager.dispatch import Op, as_tensor, is_array
+from dlbridge.eager.specs import FLOAT32, is_narrow
 from dlbridge.ops import _indexing, _rules
 from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, Separate
+from dlbridge.ops._elementwise import cast
 from dlbridge.ops._rules import axis_of, refusal, shape_of
 
 
@@ -54,6 +56,18 @@ _unique_values = Op(
 )
 
 
+def _comparable(x: Any) -> Any:
+    """Narrow floats become float32. ml_dtypes' own sort leaves an array with a NaN out of order."""
+    x = as_tensor(x) if is_array(x) else x
+    return cast(x, FLOAT32) if isinstance(x, Tensor) and is_narrow(x) else x
+
+
+def _unique(op: Op, x: Any) -> tuple[Tensor, ...]:
+    x = as_tensor(x)
+    values, *others = op(_comparable(x))
+    return cast(values, x.dtype), *others
+
+
 def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The elements in order along an axis.
 
@@ -61,7 +75,8 @@ def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = 
     Tensor([3, 2, 1], dtype=int64)
     """
     x = as_tensor(x)
-    return _sort(x, axis=axis_of(x, axis, "sort"), descending=descending, stable=stable)
+    axis = axis_of(x, axis, "sort")
+    return cast(_sort(_comparable(x), axis=axis, descending=descending, stable=stable), x.dtype)
 
 
 def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
@@ -70,7 +85,7 @@ def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool
     >>> dl.ops.argsort(dl.asarray([2, 3, 1]))
     Tensor([2, 0, 1], dtype=int64)
     """
-    x = as_tensor(x)
+    x = _comparable(as_tensor(x))
     return _argsort(x, axis=axis_of(x, axis, "argsort"), descending=descending, stable=stable)
 
 
@@ -80,7 +95,8 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
     >>> dl.ops.searchsorted(dl.asarray([1, 3, 5]), 4)
     Tensor(2, dtype=int64)
     """
-    return _searchsorted(x1 if sorter is None else _indexing.take(x1, sorter), x2, side=side)
+    ordered = x1 if sorter is None else _indexing.take(x1, sorter)
+    return _searchsorted(_comparable(ordered), _comparable(x2), side=side)
 
 
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
@@ -89,7 +105,7 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     >>> dl.ops.isin(dl.asarray([1, 2]), dl.asarray([2, 3])).tolist()
     [False, True]
     """
-    return _isin(x1, x2, invert=invert)
+    return _isin(_comparable(x1), _comparable(x2), invert=invert)
 
 
 def nonzero(x: Any, /) -> tuple[Tensor, ...]:
@@ -127,7 +143,7 @@ def unique_all(x: Any, /) -> UniqueAll:
     >>> dl.ops.unique_all(dl.asarray([7, 5, 7])).indices
     Tensor([1, 0], dtype=int64)
     """
-    return UniqueAll(*_unique_all(x))
+    return UniqueAll(*_unique(_unique_all, x))
 
 
 def unique_counts(x: Any, /) -> UniqueCounts:
@@ -136,7 +152,7 @@ def unique_counts(x: Any, /) -> UniqueCounts:
     >>> dl.ops.unique_counts(dl.asarray([7, 5, 7])).counts
     Tensor([1, 2], dtype=int64)
     """
-    return UniqueCounts(*_unique_counts(x))
+    return UniqueCounts(*_unique(_unique_counts, x))
 
 
 def unique_inverse(x: Any, /) -> UniqueInverse:
@@ -145,7 +161,7 @@ def unique_inverse(x: Any, /) -> UniqueInverse:
     >>> dl.ops.unique_inverse(dl.asarray([7, 5, 7])).inverse_indices
     Tensor([1, 0, 1], dtype=int64)
     """
-    return UniqueInverse(*_unique_inverse(x))
+    return UniqueInverse(*_unique(_unique_inverse, x))
 
 
 def unique_values(x: Any, /) -> Tensor:
@@ -154,4 +170,5 @@ def unique_values(x: Any, /) -> Tensor:
     >>> dl.ops.unique_values(dl.asarray([7, 5, 7]))
     Tensor([5, 7], dtype=int64)
     """
-    return _unique_values(x)
+    x = as_tensor(x)
+    return cast(_unique_values(_comparable(x)), x.dtype)

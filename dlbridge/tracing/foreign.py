@@ -14,27 +14,19 @@ import numpy as np
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.dtypes import DType, parse_dtype
+from dlbridge.eager import cuda
 from dlbridge.eager.dispatch import NUMBERS
 from dlbridge.eager.errors import TraceError
+from dlbridge.eager.keys import ARRAY, Key, axes, join
 from dlbridge.eager.specs import INEXACT
 from dlbridge.eager.table import ON_TENSORS
 from dlbridge.errors import MissingPackageError
 from dlbridge.ops._derivatives import CONSTANT
-from dlbridge.ops._indexing import ARRAY, Key, join
 from dlbridge.tracing.graph import Graph, Node, Value
 from dlbridge.tracing.replay import walk
 
 _PROMOTING = ("matmul", "concat", "searchsorted", "isin")
 _AVERAGING = ("mean", "var", "std")
-
-
-def _compat(name: str) -> Any:
-    try:
-        return importlib.import_module(f"array_api_compat.{name}")
-    except ModuleNotFoundError as error:
-        raise MissingPackageError(
-            f"replaying a graph in {name} needs array-api-compat: pip install array-api-compat"
-        ) from error
 
 
 class Backend:
@@ -70,11 +62,14 @@ class Backend:
         conditions = (self.cast(x, parse_dtype(bool), example) for x in operands[:skip])
         return (*conditions, *(self.cast(x, common, example) for x in operands[skip:]))
 
-    def run(self, node: Node, operands: tuple[Any, ...], example: Any) -> Any:
-        op, params = node.op, node.params
-        if op._kind == "write" or op._kind in ON_TENSORS:
-            action = "write to a Variable" if op._kind == "write" else "move between devices"
+    def _check_allowed(self, node: Node) -> None:
+        if node.op._kind == "write" or node.op._kind in ON_TENSORS:
+            action = "write to a Variable" if node.op._kind == "write" else "move between devices"
             raise TraceError(f"a replay in {self.name} cannot {action}, as {node} does.")
+
+    def run(self, node: Node, operands: tuple[Any, ...], example: Any) -> Any:
+        self._check_allowed(node)
+        op, params = node.op, node.params
         if op._kind == "elementwise" or op.name in (*_PROMOTING, *_AVERAGING):
             operands = self._promoted(node, operands, example)
         if isinstance(params.get("dtype"), np.dtype):
@@ -105,24 +100,15 @@ def _torch_getitem(xp: Any, x: Any, *arrays: Any, key: Key) -> Any:
     import torch
 
     parts = list(join(key, [a if a.dtype == torch.bool else a.long() for a in arrays]))
-    widths = [
-        0 if p is None or p is ... or type(p) is bool else p.ndim if _is_mask(p) else 1
-        for p in parts
-    ]
-    axis, counted = 0, any(a.ndim for a in arrays)
-    for i, (part, width) in enumerate(zip(parts, widths, strict=True)):
+    counted = any(a.ndim for a in arrays)
+    for i, (axis, part) in enumerate(axes(tuple(parts), x.ndim)):
         if isinstance(part, slice) and (part.step or 1) < 0:
             last, picked = x.shape[axis] - 1, range(x.shape[axis])[part]
             x = x.flip(axis)
             parts[i] = slice(last - picked.start, last - picked.stop, -picked.step)
         elif counted and (type(part) is int or (key[i] == ARRAY and not part.ndim)):
             parts[i] = torch.as_tensor(part, device=x.device)[None]
-        axis += x.ndim - sum(widths) if part is ... else width
     return x[tuple(parts)]
-
-
-def _is_mask(part: Any) -> bool:
-    return str(getattr(part, "dtype", "")) == "torch.bool"
 
 
 def _torch_scatter(xp: Any, g: Any, *arrays: Any, key: Key, shape: tuple[int, ...]) -> Any:
@@ -135,7 +121,12 @@ class _Torch(Backend):
     name = "torch"
 
     def __init__(self) -> None:
-        self.xp = _compat("torch")
+        try:
+            self.xp = importlib.import_module("array_api_compat.torch")
+        except ModuleNotFoundError as error:
+            raise MissingPackageError(
+                "replaying a graph in torch needs array-api-compat: pip install array-api-compat"
+            ) from error
         self.kernels = {
             "getitem": _torch_getitem,
             "scatter": _torch_scatter,
@@ -189,7 +180,11 @@ class _CuPy(Backend):
     name = "cupy"
 
     def __init__(self) -> None:
-        self.xp, self.kernels = _compat("cupy"), {"stop_gradient": lambda xp, x: x}
+        self.xp, self._run = sys.modules["cupy"], cuda.kernels().run
+
+    def run(self, node: Node, operands: tuple[Any, ...], example: Any) -> Any:
+        self._check_allowed(node)
+        return self._run(node.op, operands, node.params, [v.spec for v in node.results])
 
     def replay(self, graph: Graph, arguments: Sequence[Any], kept: dict[Any, Any]) -> Any:
         with next(x for x in arguments if backend_of(x) is self).device:

@@ -91,7 +91,8 @@ def test_bad_options(options):
 class NumPyKernels:
     """Stands in for CuPy, which cannot compute without a GPU: it goes by way of the host."""
 
-    namespace = np
+    def run(self, op, arrays, params, specs):
+        return op._host(*arrays, **params)
 
     @contextlib.contextmanager
     def on(self, device):
@@ -151,7 +152,7 @@ def test_views_on_a_gpu_need_no_kernels(gpu):
         assert y.readonly != expected.flags.writeable
 
 
-def check_every_op(device):
+def test_every_op_and_derivative_stays_on_its_device():
     for case in CASES:
         arrays = case.arrays(DTYPES[case.kinds[-1]][0])
 
@@ -163,21 +164,8 @@ def check_every_op(device):
                 ys, pull_back = dl.vjp(lambda *xs: results_of(case.call(xp, *xs)), *xs)
                 return [*ys, *pull_back(ys)]
 
-        for y, expected in zip(run(device), run("cpu"), strict=True):
-            assert y.device == device and y.dtype is expected.dtype, case.name
+        for y, expected in zip(run("cpu:1"), run("cpu"), strict=True):
+            assert y.device == "cpu:1" and y.dtype is expected.dtype, case.name
             np.testing.assert_allclose(
                 y.tolist(), expected.tolist(), 1e-9, 1e-12, err_msg=case.name
             )
-
-
-def test_every_op_and_derivative_stays_on_its_device():
-    check_every_op("cpu:1")
-
-
-@pytest.mark.gpu
-def test_every_op_on_a_real_gpu():
-    with dl.Stream():
-        check_every_op("cuda:0")
-        check_policies("cuda:0")
-        w = dl.Variable(np.ones(2), device="cuda:0")
-        assert w.assign_add(w * 2).tolist() == [3, 3]

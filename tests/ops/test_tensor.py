@@ -263,3 +263,10 @@ def test_an_op_of_the_users_own():
         dl.register_op("test_power", kernel)
     with pytest.raises(TypeError, match="no Tensor can hold"):
         dl.register_op("test_forgetful", lambda xp, x: None)(1.0)
+
+
+def test_bfloat16_is_sorted_with_nan_last():
+    x = xp.asarray([2.0, np.nan, 3.0, 1.0], dtype=xp.bfloat16)
+    for y in (xp.sort(x), xp.take(x, xp.argsort(x)), xp.unique_values(x)):
+        assert y.dtype is xp.bfloat16 and str(y.tolist()) == "[1.0, 2.0, 3.0, nan]"
+    assert xp.searchsorted(xp.sort(x), x).tolist() == [1, 3, 2, 0]

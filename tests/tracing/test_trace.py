@@ -241,13 +241,6 @@ def test_jax_compiles_and_differentiates_a_replay():
     jax.clear_caches()
 
 
-@pytest.mark.gpu
-def test_a_replay_in_cupy():
-    f, x, w, _ = problem()
-    y = f(*dl.to((x, w), "cupy"))
-    assert type(y).__module__ == "cupy" and y.item() == pytest.approx(f(x, w).item(), rel=1e-5)
-
-
 def test_a_graph_prints_as_text_and_as_graphviz():
     w = dl.Variable([1.0, 2.0])
     graph = dl.trace(lambda x: xp.sum(x * w + xp.ones(2), axis=0)).graph(np.ones(2))

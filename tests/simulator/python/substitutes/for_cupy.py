@@ -2,10 +2,12 @@
 from cuBLAS, cuSOLVER, cuFFT and Thrust is replaced by NumPy's function of the same name, which
 waits for the current stream."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 
 
@@ -22,9 +24,20 @@ def _fetch(array: cupy.ndarray) -> Any:
     return array.get()
 
 
-def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
-    def substitute(*arguments: Any, out: cupy.ndarray | None = None, **keywords: Any) -> Any:
-        value = function(*_moved(_fetch, cupy.ndarray, arguments), **keywords)
+def _on_host(function: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes only the arguments that `original` takes, since NumPy's signatures are often wider."""
+
+    def substitute(*arguments: Any, **keywords: Any) -> Any:
+        if inspect.isfunction(original):
+            inspect.signature(original).bind(*arguments, **keywords)
+        out = keywords.pop("out", None)
+        fetched = _moved(_fetch, cupy.ndarray, arguments)
+        try:
+            value = function(*fetched, **keywords)
+        except np.linalg.LinAlgError:
+            if cupyx.geterr()["linalg"] == "raise":
+                raise
+            value = np.full_like(fetched[-1], np.nan)  # by default, CuPy reads no status code
         result = _moved(cupy.asarray, np.ndarray | np.generic, value)
         if out is None:
             return result
@@ -44,11 +57,12 @@ def _stable(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> None:
     for name in ("matmul", "dot", "tensordot", "lexsort"):
-        setattr(cupy, name, _on_host(getattr(np, name)))
-    cupy.sort, cupy.argsort = _on_host(_stable(np.sort)), _on_host(_stable(np.argsort))
+        setattr(cupy, name, _on_host(getattr(np, name), getattr(cupy, name)))
+    for name in ("sort", "argsort"):
+        setattr(cupy, name, _on_host(_stable(getattr(np, name)), getattr(cupy, name)))
     cupy.ndarray.__matmul__, cupy.ndarray.dot = cupy.matmul, cupy.dot
     cupy.ndarray.sort, cupy.ndarray.argsort = _sort_in_place, cupy.argsort
     for ours, theirs in ((cupy.linalg, np.linalg), (cupy.fft, np.fft)):
         for name in set(theirs.__all__) & set(dir(ours)):
             if not isinstance(getattr(theirs, name), type):
-                setattr(ours, name, _on_host(getattr(theirs, name)))
+                setattr(ours, name, _on_host(getattr(theirs, name), getattr(ours, name)))
