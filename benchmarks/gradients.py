@@ -7,6 +7,9 @@ makes one `pure_callback` for each pass, and like dlbridge runs forward again in
 
 At 16 MB the function is `tanh(x)`, and the note lists the copies that `dl.audit` saw. The notes on
 memory give the growth of the resident set over 10,000 steps.
+
+The encoder is a 4-layer, 256-wide `TransformerEncoder` with dropout on 8×64 tokens. A step is the
+loss and the gradient of every weight, in PyTorch alone and from JAX through `dl.as_function`.
 """
 
 import collections
@@ -102,6 +105,36 @@ def growth(step):
     return f"memory {(resident() - before) / 1e6:+.1f} MB over 10,000 steps"
 
 
+def encoder_steps():
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    encoder, x = torch.nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 256)
+    apply, parameters = dl.as_function(encoder, "jax")
+    pure, _, state = dl.as_function(encoder, "jax", stateful=True)
+    tokens, key = dl.to(x, "jax"), jax.random.key(0)
+
+    def alone():
+        return torch.autograd.grad(encoder(x).sin().mean(), list(encoder.parameters()))
+
+    def from_jax(gradient):
+        return lambda: jax.block_until_ready([*map(gradient(parameters, tokens).get, parameters)])
+
+    gradient = jax.grad(lambda p, x: jnp.sin(apply(p, x)).mean())
+    steps = {
+        "alone": alone,
+        "eager": from_jax(gradient),
+        "jitted": from_jax(jax.jit(gradient)),
+        "jitted, stateful=True": from_jax(
+            jax.jit(jax.grad(lambda p, x: jnp.sin(pure(p, state, key, x)[0]).mean()))
+        ),
+    }
+    gradients = []
+    for step in steps.values():
+        torch.manual_seed(0)
+        gradients.append(np.concatenate([np.ravel(np.asarray(g)) for g in step()]))
+        np.testing.assert_allclose(gradients[-1], gradients[0], rtol=1e-3, atol=1e-6)
+    return steps
+
+
 def measure():
     rng = np.random.default_rng(0)
     small, large = rng.random((2, 8, 8), np.float32) - 0.5, rng.random((2048, 2048), np.float32)
@@ -143,6 +176,10 @@ def measure():
     yield Result(
         case, times["ours"], "pure_callback", times["by hand"], None, copies(steps["ours"])
     )
+
+    times = race(encoder_steps(), rounds=21)
+    for way, target in {"eager": 0.9, "jitted": 0.8, "jitted, stateful=True": 0.8}.items():
+        yield Result(f"the encoder from JAX, {way}", times[way], "PyTorch", times["alone"], target)
 
 
 if __name__ == "__main__":

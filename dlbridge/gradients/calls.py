@@ -102,7 +102,9 @@ class Call:
                     program, constants, received, run_info.wrt
                 )
                 run_info.pullback = pullback._replace(
-                    homes=pick(homes, run_info.wrt), device=device
+                    homes=pick(homes, run_info.wrt),
+                    device=device,
+                    stream=device and callee.current_stream(device),
                 )
             else:
                 outputs, run_info.structure = callee.run(program, constants, received)
@@ -141,7 +143,8 @@ class Call:
     def pull(self, pullback: Pullback, of: Places, cotangents: Sequence[Any]) -> list[Any]:
         """Runs a pullback that `run` has kept."""
         callee = self.program.callee
-        with callee.scope(pullback.operands), self._on(pullback.device):
+        stream = pullback.stream or nullcontext()
+        with callee.scope(pullback.operands), self._on(pullback.device), stream:
             received = [callee.receive(x) for x in cotangents]
             self.program.signature.check_followed(of, received)
             return list(map(sharing.sent_home, pullback.apply(of, received), pullback.homes))

@@ -35,12 +35,16 @@ def home_of(devices: Sequence[Device]) -> Device:
     return devices[0]
 
 
-def sent_home(x: Any, home: Device) -> Any:
-    """A result on the caller's device. All logical CPUs are one memory, and count as one here."""
-    device = device_of(x)
-    if device == home or device.type == home.type == "cpu":
-        return x
-    return to(x, "dlbridge", device=home)
+def sent_home(x: Any, home: Device) -> Tensor:
+    """A result on the caller's device. All logical CPUs are one memory, and count as one here.
+
+    It is read now, while the stream that made it is the callee's current one.
+    """
+    tensor: Tensor = to(x, "dlbridge")
+    device = tensor.device
+    if device != home and not device.type == home.type == "cpu":
+        tensor = to(tensor, "dlbridge", device=home)
+    return tensor
 
 
 class _Taken:

@@ -124,8 +124,8 @@ class _EarlierStates:
         self._repeated.add(key)
         if key not in self._states:
             warnings.warn(
-                "a module from as_module is called in a backward pass, and the state that it had in "
-                "the forward pass is not known, so it reads the present one. In a checkpoint, leave "
+                "a module from as_module is called in a backward pass, and its state in the "
+                "forward pass is not known, so it reads the present one. In a checkpoint, leave "
                 "preserve_rng_state=True, and do not give two calls the same seed.",
                 RuntimeWarning,
                 stacklevel=auditing.caller()[2],

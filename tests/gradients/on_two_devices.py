@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import dlbridge as dl
 
 MESH = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
+DATA_PARALLEL = P(), P("d")
 W, X = jnp.array([[0.5, -0.25], [0.1, 0.3]]), jnp.arange(8.0).reshape(4, 2) / 8
 
 
@@ -37,7 +38,7 @@ def assert_same(program, *arguments):
         assert one.devices() == other.devices()
 
 
-def summed(f, mesh=MESH, specs=(P(), P("d")), **options):
+def summed(f, mesh=MESH, specs=DATA_PARALLEL, **options):
     def loss(w, x):
         return jax.lax.psum((f(w, x) ** 2).sum(), "d")
 

@@ -45,6 +45,8 @@ class Pullback(NamedTuple):
     """The device of each operand that was followed, as the caller had it."""
     device: Device | None = None
     """Where the function ran, unless that was the host."""
+    stream: AbstractContextManager[Any] | None = None
+    """The stream that it ran on there. The backward pass may come in another thread."""
 
 
 Recorded = tuple[list[Any], Any, Pullback]
@@ -163,6 +165,10 @@ class Callee:
     def on_device(self, device: Device) -> AbstractContextManager[Any]:
         """Makes the operands' device the current one. It is not called for the host."""
         return nullcontext()
+
+    def current_stream(self, device: Device) -> AbstractContextManager[Any] | None:
+        """What makes its present stream the current one again, if its autodiff would not."""
+        return None
 
     def settings(self, signature: Signature) -> Any:
         """What a trace should remember of the framework's present settings, if anything."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from dlbridge import _capsule, ops
+from dlbridge import _capsule, ops, streams
 from dlbridge._capsule import Tensor, to
 from dlbridge.autodiff import ForwardAccumulator, GradientTape
 from dlbridge.devices import Device
@@ -75,6 +75,9 @@ class DlbridgeCallee(Callee):
 
     def on_device(self, device: Device) -> AbstractContextManager[Any]:
         return scope.Using(None, scope.current.get().settings._replace(device=device))
+
+    def current_stream(self, device: Device) -> AbstractContextManager[Any] | None:
+        return streams.current_stream(*device._pair)
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
         if not signature.warns or signature.notes.get("checked"):

@@ -44,6 +44,9 @@ class PlainCallee(Callee):
         is_cupy = self.name == "cupy" and device.type == "cuda"
         return self.xp.cuda.Device(device.index) if is_cupy else nullcontext()
 
+    def current_stream(self, device: Device) -> AbstractContextManager[Any] | None:
+        return self.xp.cuda.get_current_stream() if self.name == "cupy" else None
+
     def constant(self, x: Any) -> Any:
         return x if isinstance(x, np.generic) else to(x, self.name, copy=True)
 

@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 
 _FALSE = alone(lambda: torch.zeros((), dtype=torch.bool, device="cpu"))
 _dual_level = threading.Lock()
-"""PyTorch has one level of forward mode for all threads."""
+"""PyTorch has one level of forward mode for all threads. Nothing waits for it: whoever finds it
+taken uses reverse mode twice."""
 
 
 def is_inexact(x: Any) -> bool:
@@ -174,22 +175,25 @@ class TorchCallee(Callee):
         return running.trial_run(signature, constants, operands)
 
     def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
-        with _stance(program):
+        with turns.given_up(), running.history_of(program.signature).lock, _stance(program):
             outputs, structure = program.evaluate(constants, *operands)
         return [x.detach() if x.requires_grad else x for x in outputs], structure
 
     def keep(self, program: Program, constants: Arrays, operands: Arrays, wrt: Places) -> Recorded:
-        with _stance(program):
+        history = running.history_of(program.signature)
+        with turns.given_up(), history.lock, _stance(program):
             outputs, structure, pullback = super().keep(program, constants, operands, wrt)
         outputs = [x.detach() for x in outputs]
-        history = running.history_of(program.signature)
+        pull = pullback.apply
         if history.has_buffers:
-            pullback = pullback._replace(
-                apply=partial(
-                    self._pull_or_replay, program, constants, [*operands, *outputs], wrt, pullback
-                )
-            )
-        return list(outputs), structure, pullback
+            residuals = [*operands, *outputs]
+            pull = partial(self._pull_or_replay, program, constants, residuals, wrt, pullback)
+
+        def pull_alone(of: Places, cotangents: Arrays) -> list[Any]:
+            with turns.given_up(), history.lock:
+                return pull(of, cotangents)
+
+        return list(outputs), structure, pullback._replace(apply=pull_alone)
 
     def _pull_or_replay(
         self,

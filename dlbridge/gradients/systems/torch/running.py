@@ -115,13 +115,6 @@ class _Run:
             private.set_grad_enabled(enabled)
         if self.moment.modules:
             recomputing.register(self.moment.around, outermost=True)
-        if signature.warns and not self.notes.get("checked"):
-            signature.warn_of_captured(
-                watching.captured_parameters(self.operands, outputs),
-                "To train a module, use dl.as_function. To keep it fixed, call "
-                ".requires_grad_(False)",
-            )
-            self.notes["checked"] = True
         for index in self.notes.get("older", ()):
             if index < len(outputs):
                 outputs[index] = watching.own_copy(outputs[index])
@@ -182,6 +175,13 @@ class _Run:
             if writes or not watching.is_refused_write(error):
                 raise
         else:
+            if signature.warns and not self.notes.get("checked"):
+                signature.warn_of_captured(
+                    watch.captured_parameters(self.operands, outputs[0]),
+                    "To train a module, use dl.as_function. To keep it fixed, call "
+                    ".requires_grad_(False)",
+                )
+                self.notes["checked"] = True
             self.notes["older"] = watch.older(outputs[0])
             self.notes["writes", modes] = self.notes["writes", self.moment.modes] = writes
             return outputs

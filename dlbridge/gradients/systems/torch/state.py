@@ -21,7 +21,7 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import to
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import FallBackToLoop
-from dlbridge.gradients.systems.torch import modules, private
+from dlbridge.gradients.systems.torch import modules, private, turns
 from dlbridge.gradients.systems.torch.modules import SavedBuffer
 
 _HEADER = struct.Struct("qqq?")
@@ -148,6 +148,7 @@ class History:
 
     def __init__(self, function: Any) -> None:
         self.called = modules.CalledModules(function)
+        self.lock = turns.lock_of(self.called.owner)
         self._numbers: dict[Any, int] = {}
         self._configurations: list[Configuration] = []
         self._snapshots: dict[int, tuple[list[SavedBuffer], int]] = {}

@@ -6,47 +6,44 @@ So functions take turns.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
 
+from dlbridge.eager.locks import new_lock
 from dlbridge.gradients.imports import is_imported
 
-
-class _Turn(threading.local):
-    lock = threading.Lock()
-    held = False
-
-    def __enter__(self) -> None:
-        self.lock.acquire()
-        self.held = True
-
-    def __exit__(self, *error: object) -> None:
-        self.held = False
-        self.lock.release()
+_turn: Any = new_lock()
+_module_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-_turn = _Turn()
-
-
-def taken() -> AbstractContextManager[None]:
-    return nullcontext() if _turn.held else _turn
+def taken() -> AbstractContextManager[Any]:
+    return _turn  # type: ignore[no-any-return]
 
 
 def given_up() -> AbstractContextManager[None]:
     """Around a call to another framework, which may call PyTorch back from another thread."""
-    return _pause() if _turn.held else nullcontext()
+    return _pause() if _turn._is_owned() else nullcontext()
 
 
 @contextmanager
 def _pause() -> Iterator[None]:
-    _turn.__exit__()
+    depth = _turn._release_save()  # as `threading.Condition.wait` does
     try:
         yield
     finally:
-        _turn.__enter__()
+        _turn._acquire_restore(depth)
+
+
+def lock_of(module: Any) -> AbstractContextManager[Any]:
+    """Held through a whole run, and taken before the turn. A module that has given up its turn
+    still holds that run's weights, so no other thread may enter it."""
+    if module is None or not isinstance(module, Hashable):
+        return nullcontext()
+    return _module_locks.setdefault(module, new_lock())  # type: ignore[no-any-return]
 
 
 class _Uncompiled:
@@ -57,7 +54,7 @@ class _Uncompiled:
     """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
+        self._lock, self._users, self._stance = new_lock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:

@@ -55,6 +55,8 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is torch.ops.aten.record_stream.default:  # only its schema says that it writes
+            return op(*args, **kwargs)
         for index, parameter in enumerate(op._schema.arguments if hasattr(op, "_schema") else ()):
             value = args[index] if index < len(args) else kwargs.get(parameter.name)
             if parameter.name in ("running_mean", "running_var") and value is not None:
@@ -72,6 +74,19 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
         """The results on memory that is neither new nor an operand, as `weight.detach()` is."""
         known = {0, *self.new, *self.addresses}
         return [index for index, y in enumerate(results) if _address(y) not in known]
+
+    def captured_parameters(self, operands: Arrays, results: Arrays) -> list[Any]:
+        """Not the leaves that the run made, as transformers does with the embeddings' output."""
+        own = [private.unwrap(x) for x in operands]
+        graph = nodes([private.unwrap(y) for y in results], own)
+        leaves = [leaf for node in graph if (leaf := private.leaf_of(node)) is not None]
+        known = set(map(id, own))
+        return [
+            x
+            for x in leaves
+            if id(x) not in known
+            and (isinstance(x, torch.nn.Parameter) or _address(x) not in self.new)
+        ]
 
 
 def _is_written(parameter: Any) -> bool:
@@ -99,11 +114,3 @@ def nodes(outputs: Arrays, boundary: Arrays = ()) -> Iterator[Any]:
             seen.add(node)
             yield node
             waiting.extend(parent for parent, _ in node.next_functions)
-
-
-def captured_parameters(operands: Arrays, outputs: Arrays) -> list[Any]:
-    own = [private.unwrap(x) for x in operands]
-    graph = nodes([private.unwrap(y) for y in outputs], own)
-    leaves = [leaf for node in graph if (leaf := private.leaf_of(node)) is not None]
-    known = set(map(id, own))
-    return [leaf for leaf in leaves if id(leaf) not in known]
