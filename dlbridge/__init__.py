@@ -37,6 +37,7 @@ if _TYPE_CHECKING:
         value_and_grad,
         vjp,
     )
+    from dlbridge.bridge.sharing.entries import attach, handle, share
     from dlbridge.eager.context import Context
     from dlbridge.gradients import CapturedParameterWarning, as_function, as_module, wrap
     from dlbridge.ops import stop_gradient
@@ -46,6 +47,9 @@ if _TYPE_CHECKING:
     from dlbridge.virtual import LoggingHandler, ParallelDevice, register_device
 
 _LAZY: dict[str, str] = {
+    "attach": "dlbridge.bridge.sharing.entries",
+    "handle": "dlbridge.bridge.sharing.entries",
+    "share": "dlbridge.bridge.sharing.entries",
     "Context": "dlbridge.eager.context",
     "trace": "dlbridge.tracing",
     "LoggingHandler": "dlbridge.virtual",
@@ -92,6 +96,7 @@ __all__ = [
     "as_function",
     "as_module",
     "asarray",
+    "attach",
     "audit",
     "check_gradients",
     "copy_into",
@@ -100,6 +105,7 @@ __all__ = [
     "from_dlpack",
     "from_pointer",
     "grad",
+    "handle",
     "jvp",
     "memory_stats",
     "ops",
@@ -108,6 +114,7 @@ __all__ = [
     "register_framework",
     "register_gradient",
     "register_op",
+    "share",
     "shares_memory",
     "stop_gradient",
     "to",

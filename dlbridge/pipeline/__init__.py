@@ -3,7 +3,8 @@
 from dlbridge.pipeline.batching import batches
 from dlbridge.pipeline.collating import collate
 from dlbridge.pipeline.errors import WorkerError
+from dlbridge.pipeline.loader import Loader
 from dlbridge.pipeline.parallel import parallel_map
 from dlbridge.pipeline.pool import empty
 
-__all__ = ["WorkerError", "batches", "collate", "empty", "parallel_map"]
+__all__ = ["Loader", "WorkerError", "batches", "collate", "empty", "parallel_map"]

@@ -238,15 +238,26 @@ def without_views(array: Any) -> Any:
     return array if plain == array.type else array.cast(plain)
 
 
+def bytes_in_rows(x: Any) -> int:
+    """Without a dictionary, which does not grow with the rows."""
+    chunks = map(without_views, getattr(x, "chunks", [x]))
+    return sum(getattr(chunk, "indices", chunk).nbytes for chunk in chunks)
+
+
+def values_in(x: Any) -> list[Any]:
+    """Nothing for times that Python's own types cannot hold."""
+    try:
+        return list(x.to_pylist())
+    except (pa.ArrowException, ValueError, OverflowError):
+        return []
+
+
 def as_type(array: Any, kind: Any) -> Any:
     return array if array.type == kind else array.cast(kind)
 
 
 def trimmed(x: Any) -> Any:
-    """An array or table that is not a small slice of large buffers, which pickle would send whole."""
-    if isinstance(x, pa.Table | pa.RecordBatch):
-        columns = [trimmed(column) for column in x.columns]
-        return type(x).from_arrays(columns, schema=x.schema) if columns else x
+    """The same, but no small slice of large buffers, which pickle would send whole."""
     if isinstance(x, pa.ChunkedArray):
         return pa.chunked_array([trimmed(chunk) for chunk in x.chunks], x.type)
     plain = without_views(x)

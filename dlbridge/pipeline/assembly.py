@@ -1,4 +1,4 @@
-"""The steps of one pass: blocks are read as parts, encoded, cut to size, and packed for delivery."""
+"""The steps of one pass: blocks are read, encoded, cut to size, and packed for delivery."""
 
 from __future__ import annotations
 
@@ -62,6 +62,9 @@ class Assembly:
 
     def output(self, name: Any) -> Numbers | Passed:
         return self._stacks.get(name) or self._column(name)
+
+    def joined(self, name: Any, pieces: list[Any]) -> Any:
+        return _naming(name, self.output(name).join, pieces)
 
     def _read_column(self, name: Any, x: Any) -> Any:
         column = self._column(name)
@@ -133,7 +136,7 @@ class Assembly:
 
     def _examples(self, upcoming: _Lookahead) -> Iterator[Part]:
         """The source from its start where that is possible, so that nothing has to be held."""
-        if self.source.layout is None:
+        if self.source.layout is None and not self.source.in_memory:
             return upcoming.ahead()
         return map(self.read, self.source.blocks())
 

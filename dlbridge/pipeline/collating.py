@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -17,45 +14,20 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge.containers import children_of, map_leaves, rebuild
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.decisions import make_request
+from dlbridge.bridge.sharing.arenas import ALIGNMENT, View, allocate
+from dlbridge.bridge.sharing.opening import IS_BUILT
+from dlbridge.bridge.sharing.sending import torch_worker
 from dlbridge.devices import CPU, is_host, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.delivery import log_copy
-from dlbridge.pipeline.memory import Segment, open_memory, reserve
-from dlbridge.pipeline.pool import pools
+from dlbridge.pipeline.pool import empty_tensor
 from dlbridge.pipeline.reading import read_here
 from dlbridge.tensors import summary
 
 _SHARED_FROM = 2**17
 """Below this many bytes, a DataLoader's pipe is quicker than new shared memory."""
 _NUMBERS = (bool, int, float, complex)
-
-
-class _Shared:
-    """An array in shared memory. It is unpickled as a Tensor that holds no descriptor."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: dtypes.DType) -> None:
-        size = math.prod(shape) * dtype.itemsize
-        self.file = open(open_memory(size), "rb", buffering=0)  # noqa: SIM115
-        reserve(self.file.fileno(), 0, size)
-        self.tensor = _view(Segment(self.file.fileno(), size), shape, dtype._key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        tensor, handle = self.tensor, reduction.DupFd(self.file.fileno())
-        return _attach, (handle, tensor.nbytes, tensor.shape, tensor.dtype._key)
-
-    def __del__(self) -> None:
-        if hasattr(self, "file"):
-            self.file.close()
-
-
-def _view(segment: Segment, shape: tuple[int, ...], key: int) -> Tensor:
-    return _capsule.describe(segment.address, shape, None, key, (CPU, 0), 0, segment)
-
-
-def _attach(handle: Any, size: int, shape: tuple[int, ...], key: int) -> Tensor:
-    with open(handle.detach(), "rb", buffering=0) as file:
-        return _view(Segment(file.fileno(), size), shape, key)
 
 
 @dataclass(frozen=True)
@@ -68,11 +40,6 @@ class _Stacked:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.collate.finish, (self.batch,)
-
-
-def _in_loader_worker() -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and data.get_worker_info() is not None
 
 
 def _unlike(path: str, first: str, other: str) -> ArgumentError:
@@ -98,7 +65,7 @@ class _Collate:
         if not len(samples):
             raise ArgumentError("cannot collate a batch of no samples.")
         batch = self._stack(samples, "")
-        return _Stacked(self, batch) if _in_loader_worker() else self.finish(batch)
+        return _Stacked(self, batch) if torch_worker() else self.finish(batch)
 
     def finish(self, batch: Any) -> Any:
         def convert(x: Any, path: str) -> Any:
@@ -153,20 +120,16 @@ class _Collate:
             if tensor.shape != shape or tensor.dtype is not dtype:
                 raise _unlike(path, summary(dtype, shape), summary(tensor.dtype, tensor.shape))
         stacked = (len(tensors), *shape)
-        result: Any
-        large = math.prod(stacked) * dtype.itemsize >= _SHARED_FROM
-        if large and os.name == "posix" and _in_loader_worker():
-            result = _Shared(stacked, dtype)
-            whole = result.tensor
-        elif pool := pools.get(os.getpid()):
-            result = whole = pool.empty(stacked, dtype)[0]
+        nbytes = math.prod(stacked) * dtype.itemsize
+        if nbytes >= _SHARED_FROM and IS_BUILT and torch_worker():
+            whole = View(ALIGNMENT, stacked, None, dtype._key).on(allocate(nbytes))
         else:
-            result = whole = _capsule.empty(stacked, dtype._key)
+            whole = empty_tensor(stacked, dtype)
         step, key = whole.nbytes // len(tensors), dtype._key
         for row, tensor in enumerate(tensors):
             address = whole.data_ptr + row * step
             fill(_capsule.describe(address, shape, None, key, (CPU, 0), 0, whole), tensor)
-        return result
+        return whole
 
     @staticmethod
     def _on_host(x: Any, path: str) -> Tensor:

@@ -76,7 +76,7 @@ class Numbers:
         return piece
 
     def is_plain(self, dtype: dtypes.DType | None) -> bool:
-        """Whether its numbers, where it has no nulls, are as they would be in a stack of `dtype`."""
+        """Whether its numbers, if it has no nulls, go into a stack of `dtype` as they are."""
         return self._categories is None and self.dtype is dtype and not self._nan_is_null
 
     def allow_new_shape(self) -> None:

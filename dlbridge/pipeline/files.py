@@ -21,6 +21,10 @@ from dlbridge.pipeline.sources import STEP_BYTES, Layout, Source, whole_batches
 _READ_BYTES = 2**18
 _COLUMN_BYTES = 2**15
 """Each decoded piece costs some time for each column, so wide tables are read in larger ones."""
+_MOST_ROWS = 2**16
+"""A file's own account of its size is far too low for strings that repeat."""
+_OPEN_COLUMNS = 512
+"""Each column of each open row group holds a page and a dictionary."""
 _SAMPLE_BYTES = 2**16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
@@ -160,7 +164,7 @@ class Files:
         if size and size % 64 and in_step and not self._copies:
             return size
         wanted = max(STEP_BYTES, _COLUMN_BYTES * len(self.schema))
-        return whole_batches(wanted // (self._row_bytes or 1024), size)
+        return whole_batches(min(wanted // (self._row_bytes or 1024), _MOST_ROWS), size)
 
     def _conformed(self, batch: Any, number: int) -> Any:
         if batch.schema.equals(self.schema):
@@ -242,7 +246,7 @@ class Files:
             lambda index, *_: self._read(groups[index][0], [groups[index][1]], step),
             row_bytes=self._row_bytes,
             identity=self._identity,
-            thread_safe=True,
+            strands=min(8, max(2, _OPEN_COLUMNS // len(self.schema))),
         )
 
     def source(self) -> Source:

@@ -56,6 +56,13 @@ def _ray(dataset: Any, columns: Columns, size: int | None) -> Source | None:
     return Source(blocks, once=True) if hasattr(dataset, "iter_batches") else None
 
 
+def _rows_in(fragment: Any) -> int:
+    """`count_rows` of one row group can give those of its whole file."""
+    if hasattr(fragment, "row_groups"):
+        return sum(group.num_rows for group in fragment.row_groups)
+    return int(fragment.count_rows())
+
+
 def _pyarrow(source: Any, columns: Columns, size: int | None) -> Source | None:
     if hasattr(source, "scan_batches"):
         return Source(source.to_batches)
@@ -71,7 +78,7 @@ def _pyarrow(source: Any, columns: Columns, size: int | None) -> Source | None:
             for group in (file.split_by_row_group() if hasattr(file, "row_groups") else [file])
         ]
         return Layout(
-            [group.count_rows() for group in groups],
+            list(map(_rows_in, groups)),
             lambda group, *_: groups[group].to_batches(
                 source.schema, batch_size=whole_batches(_FEW_ROWS, size), **options
             ),
@@ -148,7 +155,7 @@ def _few_chunks(table: Any) -> Any:
 
 
 def _transformed(batch: dict[str, Any]) -> dict[str, Any]:
-    """A transform gives a list of rows for each column, which must not pass for a list of columns."""
+    """A transform gives lists of rows, which must not be taken for lists of columns."""
     from dlbridge.pipeline.arrow import from_objects
 
     return {

@@ -1,253 +1,84 @@
-"""`parallel_map`: the consumer's side of the worker processes."""
+"""`parallel_map`, and the `Mapper` under it, which `Loader` uses too."""
 
 from __future__ import annotations
 
-import gc
-import itertools
+import copy
 import operator
 import os
-import pickle
-import select
-import signal
-import socket
-import subprocess
-import sys
-import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.containers import map_leaves
-from dlbridge.bridge.crossing import Walk, carry_out
+from dlbridge.bridge.containers import Columns, map_leaves
 from dlbridge.bridge.decisions import Request, make_request
-from dlbridge.devices import CPU
-from dlbridge.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, a_type
-from dlbridge.pipeline.channel import Channel, load_batch
-from dlbridge.pipeline.errors import WorkerError, count
+from dlbridge.bridge.sharing import arenas
+from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
+from dlbridge.pipeline.crews import Crew
+from dlbridge.pipeline.errors import count
 from dlbridge.pipeline.iterating import with_progress
-from dlbridge.pipeline.memory import Segment
-from dlbridge.pipeline.shipping import Shipment, pack
-
-# A new interpreter, never a fork: JAX and CUDA do not survive one.
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from dlbridge.pipeline.worker import main; main(int(sys.argv[1]))"
-)
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_LOOK_MILLISECONDS = 500
-_EXIT_SECONDS = 2
+from dlbridge.pipeline.passing import mark_passed, passes_through
+from dlbridge.pipeline.reading import is_array, is_table, read_here
+from dlbridge.pipeline.shipping import Shipment
 
 
-class _RemoteTraceback(Exception):
-    """The cause of an exception that was raised in a worker."""
+def _convert(request: Request, x: Any, copy: bool | None = None) -> Any:
+    target = request.framework.name
+    return _capsule.to(x, target, copy=copy, device=request.device, writable=request.writable)
 
 
-class _Lease:
-    """The owner of the consumer's arrays on a slot. It goes when the last framework lets go."""
-
-    __slots__ = ("address", "memory", "number", "segment")
-
-    def __init__(self, memory: _Memory, number: int, segment: int, offset: int, size: int) -> None:
-        self.memory, self.number, self.segment = memory, number, memory.segments[segment]
-        self.address = self.segment.address + offset
-        memory.lent[number] = self.segment, offset, offset + size
-
-    def __del__(self) -> None:
-        self.memory.release(self.number)
+def _detached(request: Request, x: Any, path: str) -> Any:
+    """What a worker would have sent for a leaf: memory that the function cannot fill again."""
+    if passes_through(x):
+        return mark_passed(copy.copy(x)) if isinstance(x, np.ndarray) else x
+    if not is_array(x):
+        return x
+    if is_table(x) and isinstance(columns := read_here(x), dict):
+        return Columns(columns)
+    block = arenas.block_under(x) if type(x) is Tensor else None
+    return _convert(request, x, None if block and block.published else True)
 
 
-class _Memory:
-    """The consumer's view of one worker's pool."""
+class Mapper:
+    """A function, with the workers that run it. They wait from one pass to the next."""
 
-    def __init__(self) -> None:
-        self.segments: list[Segment] = []
-        self.lent: dict[int, tuple[Segment, int, int]] = {}
-        self.released: deque[int] = deque()
-        self._closed_by: int | None = None
-        self._forks = len(_forks)
-
-    def release(self, number: int) -> None:
-        """Called from any thread at any time, so each step is atomic."""
-        segment, start, end = self.lent.pop(number)
-        if self._closed_by is None:
-            self.released.append(number)
-        elif self._is_private():
-            segment.discard(start, end)
-
-    def _is_private(self) -> bool:
-        """False if a forked child may have arrays here that this process knows nothing of."""
-        return self._closed_by == os.getpid() and self._forks == len(_forks)
-
-    def close(self) -> None:
-        """Gives back all but the slots that are still in use. The worker must be gone."""
-        self._closed_by = os.getpid()
-        lent, segments, self.segments = list(self.lent.values()), self.segments, []
-        for segment in segments if self._is_private() else ():
-            kept = sorted((start, end) for owner, start, end in lent if owner is segment)
-            for (_, start), (end, _) in itertools.pairwise([(0, 0), *kept, (segment.size, 0)]):
-                segment.discard(start, end)
-
-
-_forks: list[None] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lambda: _forks.append(None))
-
-
-class _Worker:
-    def __init__(self, number: int, shipment: Shipment) -> None:
-        self.number, self.memory = number, _Memory()
-        self.items: deque[int] = deque()
-        """The positions of those that it was given, and that the consumer has yet to take."""
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        theirs.setblocking(True)
-        self.channel = Channel(ours)
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env=_ONE_THREAD | dict(os.environ),
-                start_new_session=True,  # Ctrl-C is for the consumer
+    def __init__(self, function: Callable[[Any], Any], workers: int, depth: int) -> None:
+        if workers and os.name != "posix":
+            raise ArgumentError(
+                "worker processes need Linux, macOS or another Unix. Pass workers=0."
             )
-        self.channel.send(shipment)
+        self._function, self.workers, self._depth = function, workers, depth
+        self._shipment = Shipment.of(function) if workers else None
+        self._idle: list[Crew] = []
 
-    def give(self, position: int, item: bytes) -> None:
-        released = self.memory.released
-        self.items.append(position)
-        self.channel.send((item, [released.popleft() for _ in range(len(released))]))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mapper, (self._function, self.workers, self._depth)
 
-    def death(self) -> WorkerError:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_EXIT_SECONDS)
-        status, advice = self.process.returncode, ""
-        how = "closed its connection" if status is None else f"exited with status {status}"
-        with suppress(TypeError, ValueError):
-            how = f"was killed by {signal.Signals(-status).name}"
-        if status == -signal.SIGKILL:
-            advice = " If the system ran out of memory, use smaller batches or fewer workers."
-        waiting = list(self.items)[len(self.channel.messages) :]
-        when = f" before it finished item {waiting[0]}" if waiting else ""
-        return WorkerError(f"worker {self.number} {how}{when}.{advice}")
-
-    def _map(self, sizes: list[int]) -> None:
-        for size in sizes:
-            if not self.channel.descriptors:
-                raise OutOfMemoryError(
-                    "no file descriptor is left for the pool. Raise `ulimit -n`."
-                )
-            with open(self.channel.descriptors.popleft(), "rb", buffering=0) as file:
-                self.memory.segments.append(Segment(file.fileno(), size))
-        gc.collect(0)  # the pool grew. JAX lets go of some memory only at a collection.
-
-    def take(self, convert: Callable[[Tensor], Any]) -> Any:
-        sizes, places, data, trace = self.channel.messages.popleft()
-        position = self.items.popleft()
-        if trace is not None:
-            where = f"worker {self.number} failed on item {position}"
-            error = (
-                pickle.loads(data) if data else WorkerError(f"{where}: {trace.splitlines()[-1]}")
-            )
-            raise error from _RemoteTraceback(f"{where}\n{trace.rstrip()}")
-        if sizes:
-            self._map(sizes)
-        leases = [_Lease(self.memory, *place) for place in places]
-
-        def arrive(index: int, offset: int, shape: Any, strides: Any, key: int, traits: int) -> Any:
-            lease = leases[index]
-            address = lease.address + offset
-            return convert(_capsule.describe(address, shape, strides, key, (CPU, 0), traits, lease))
-
-        return load_batch(data, arrive)
-
-    def close(self, patient: bool) -> None:
-        self.channel.close()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_EXIT_SECONDS if patient else 0)
-        if self.process.returncode is None:
-            with suppress(OSError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.communicate()
-        self.memory.close()
-
-
-def _close(crew: list[_Worker], pid: int, patient: bool = False) -> None:
-    if os.getpid() == pid:  # and not a forked child's copy of the iterator
-        for worker in crew:
-            worker.channel.close()
-        while crew:
-            crew.pop().close(patient)
-
-
-def _wait_for(wanted: _Worker, crew: list[_Worker]) -> None:
-    """Serves every worker meanwhile, so that none is blocked and no death goes unnoticed."""
-    while not wanted.channel.messages:
-        poller = select.poll()
-        for worker in crew:
-            writing = select.POLLOUT if worker.channel.unsent else 0
-            poller.register(worker.channel.socket, select.POLLIN | writing)
-        events = dict(poller.poll(_LOOK_MILLISECONDS))
-        for worker in crew:
-            if worker.channel.socket.fileno() in events:
-                worker.channel.flush()
-                alive = worker.channel.receive()
-            else:  # a process that it started may be holding its socket open
-                alive = bool(events) or worker.process.poll() is None
-            if not alive and not wanted.channel.messages:
-                raise worker.death()
-
-
-def _convert(to: Any, device: object, tensor: Tensor) -> Any:
-    return _capsule.to(tensor, to, device=device)
-
-
-def _in_workers(
-    shipment: Shipment, items: Iterator[Any], workers: int, depth: int, convert: Any
-) -> Generator[Any]:
-    crew: list[_Worker] = []
-    turns: deque[_Worker] = deque()
-    failures: list[Exception] = []
-    numbered = enumerate(items)
-
-    def give_one() -> None:
-        """An error of `items` waits for its turn, after the batches before it."""
-        try:
-            position, item = next(numbered)
-            data = shipment.dump_item(position, item)
-        except Exception as error:  # StopIteration too
-            failures.append(error)
+    def map(self, items: Iterator[Any], request: Request, again: bool) -> Generator[Any]:
+        """With `again`, the workers are kept for another pass."""
+        if self._shipment is None:
+            for item in items:
+                yield map_leaves(partial(_detached, request), self._function(item))
             return
-        if position < workers:
-            crew.append(_Worker(position, shipment))
-        turns.append(crew[position % workers])
-        turns[-1].give(position, data)
-
-    at_exit = weakref.finalize(give_one, _close, crew, os.getpid())
-    try:
-        while not failures and len(turns) < workers * depth:
-            give_one()
-        while turns:
-            worker = turns.popleft()
-            _wait_for(worker, crew)
-            if not failures:
-                give_one()
-            yield worker.take(convert)
-        if not isinstance(failures[0], StopIteration):
-            raise failures.pop()
-        _close(crew, os.getpid(), patient=True)
-    finally:
-        at_exit()
-
-
-def _in_this_process(
-    fn: Callable[[Any], Any], items: Iterator[Any], request: Request
-) -> Generator[Any]:
-    for item in items:
-        yield map_leaves(Walk(request, carry_out).leaf, fn(item))
+        idle, self._idle = self._idle, []  # a second pass at the same time gets its own workers
+        crew = (
+            idle[0] if idle and idle[0].pid == os.getpid() else Crew(self._shipment, self.workers)
+        )
+        try:
+            yield from crew.run(items, self._depth, partial(_convert, request))
+        except BaseException as error:
+            if again and isinstance(error, GeneratorExit):
+                self._idle = [crew]
+            else:
+                crew.close()
+            raise
+        if again:
+            self._idle = [crew]
+        else:
+            crew.close(patient=True)
 
 
 def _cores() -> int:
@@ -280,16 +111,10 @@ def parallel_map(
     depth = count("prefetch", prefetch, 1)
     if not callable(fn):
         raise ArgumentTypeError(f"fn must be a function, not {a_type(fn)}. It comes first.")
-    if workers and os.name != "posix":
-        raise ArgumentError("worker processes need Linux, macOS or another Unix. Pass workers=0.")
     request = make_request(to, None, device, None, False, None, None)
     try:
         iterator = iter(items)
     except TypeError:
         raise ArgumentTypeError(f"items must be iterable, not {a_type(items)}.") from None
-    if workers:
-        convert = partial(_convert, to, request.device)
-        result = _in_workers(pack(fn), iterator, workers, depth, convert)
-    else:
-        result = _in_this_process(fn, iterator, request)
+    result = Mapper(fn, workers, depth).map(iterator, request, again=False)
     return with_progress(result, operator.length_hint(items) or None) if progress else result

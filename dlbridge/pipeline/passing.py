@@ -30,6 +30,17 @@ def is_passed(x: object) -> bool:
     return id(x) in _passed
 
 
+def passes_through(x: Any) -> bool:
+    """Whether a function's result stays as it is: a passed column, or one that is not numbers."""
+    if id(x) in _passed:
+        return True
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind in "OSUTMm"
+    if is_arrow(x):
+        return not arrow().is_number(arrow().element_type(x.type))
+    return library_of(x) == "pandas" and getattr(x, "ndim", 0) == 1 and x.dtype.kind in "OSUMm"
+
+
 def _kind(piece: Any) -> str:
     """Pieces of one kind can be joined with no change of type."""
     if isinstance(piece, np.ndarray):

@@ -167,21 +167,45 @@ def owned(x: Any) -> Any:
     return Rows(host_copy(x.tensor, x.tensor.dtype), made=True)
 
 
+def _bytes_in(x: Any) -> int:
+    if isinstance(x, Rows):
+        return x.tensor.nbytes
+    if isinstance(x, list):
+        return sum(map(_bytes_in, x))
+    if library_of(x) == "pandas" or getattr(x, "dtype", None) == np.dtype(object):
+        return _bytes_in(x.tolist())
+    if library_of(x) == "pyarrow":
+        from dlbridge.pipeline.arrow import bytes_in_rows
+
+        return bytes_in_rows(x)
+    return getattr(x, "nbytes", None) or sys.getsizeof(x)
+
+
+def bytes_in(part: Part) -> int:
+    """About how much memory a part that was read takes."""
+    return sum(map(_bytes_in, part.columns.values()))
+
+
 def row_bytes(part: Part) -> int:
-    """About how much memory one row takes, judged by the first rows."""
-
-    def size(x: Any) -> int:
-        if isinstance(x, Rows):
-            return x.tensor.nbytes
-        if isinstance(x, list):
-            return sum(map(size, x))
-        if library_of(x) == "pandas" or getattr(x, "dtype", None) == np.dtype(object):
-            return size(x.tolist())
-        if library_of(x) == "pyarrow":
-            from dlbridge.pipeline.arrow import without_views
-
-            x = without_views(x)
-        return getattr(x, "nbytes", None) or sys.getsizeof(x)
-
     sample = part.cut(0, min(part.rows, 256))
-    return max(1, sum(map(size, sample.columns.values())) // max(1, sample.rows))
+    return max(1, bytes_in(sample) // max(1, sample.rows))
+
+
+def as_bytes(x: Any) -> bytes:
+    """The values of a piece that was read, in a form that is the same in every process."""
+    if isinstance(x, Rows):
+        rows = (
+            Rows(_capsule.from_dlpack(x.tensor, device="cpu"))
+            if not is_host(x.tensor.device)
+            else x
+        )
+        return _bytes_by_row(Rows.join([rows]).tensor).tobytes()
+    if library_of(x) == "pyarrow":
+        from dlbridge.pipeline.arrow import values_in
+
+        x = values_in(x)
+    x = x.tolist() if hasattr(x, "tolist") else x
+    if isinstance(x, list | tuple | dict):
+        return b"".join(map(as_bytes, x.values() if isinstance(x, dict) else x))
+    # Another object's repr may hold its address.
+    return f"{x!r},".encode() if isinstance(x, str | bytes | int | float | None) else b","

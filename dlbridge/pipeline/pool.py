@@ -1,176 +1,132 @@
-"""A worker's pool of shared memory: one slot for each array.
+"""Blocks of shared memory that are used again, since new pages cost more than a copy does.
 
-A slot belongs to the worker while it has an array on it, then to the consumer until the last
-framework lets go, and is only then free. The pool never waits for that: it grows.
+Arrays hold a `Hold`, which holds a `Loan`. So does a channel, until the other process lets go. A
+block is free once its `Loan` is gone. The pool never waits for that: it grows.
 """
 
 from __future__ import annotations
 
-import ctypes
 import math
 import os
-import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.devices import CPU
+from dlbridge.bridge.sharing import arenas, memory
+from dlbridge.bridge.sharing.arenas import ALIGNMENT, Block, View
 from dlbridge.errors import ArgumentError
-from dlbridge.pipeline.memory import PAGE, Segment, open_memory, reserve
-from dlbridge.tensors import extent, integers
+from dlbridge.tensors import integers
 
-_ALIGNMENT = 64
-_FIRST_SEGMENT = 2**22
-_IDLE_BATCHES = 32
-"""A free slot that is not used for this long gives its pages back."""
+_IDLE_MESSAGES = 32
+"""A free block that is not used for this long gives its pages back."""
 
 
-@dataclass(eq=False)
-class Slot:
-    number: int
-    segment: int
-    offset: int
-    address: int
-    size: int
-    freed: int = 0
-    """The number of the batch at which it last became free."""
-    reserved: bool = False
+class Loan:
+    """Holds a block, and leaves a note when it is dropped."""
 
+    __slots__ = ("block", "note", "notes")
 
-class _Hold:
-    """The owner of the worker's arrays on a slot."""
-
-    def __init__(self, slot: Slot, dropped: deque[Slot]) -> None:
-        self.slot, self.dropped = slot, dropped
+    def __init__(self, block: Block, note: Any, notes: deque[Any]) -> None:
+        self.block, self.note, self.notes = block, note, notes
 
     def __del__(self) -> None:
-        self.dropped.append(self.slot)  # any thread, at any time: so nothing more
+        self.notes.append(self.note)  # any thread, at any time: so nothing more
 
 
-def _slot_size(nbytes: int) -> int:
-    """Four sizes for each doubling, so that batches of about one size use the same slots."""
-    step = max(_ALIGNMENT, 1 << max(nbytes.bit_length() - 3, 0))
-    return max(_ALIGNMENT, nbytes + -nbytes % step)
+class Hold:
+    """The owner of this process's arrays on a block."""
+
+    __slots__ = ("__weakref__", "loan")
+
+    def __init__(self, loan: Loan) -> None:
+        self.loan = loan
+
+
+def _block_size(nbytes: int) -> int:
+    """Four sizes for each doubling, so that batches of about one size use the same blocks."""
+    size = nbytes + ALIGNMENT
+    return size + -size % max(memory.PAGE, 1 << max(size.bit_length() - 3, 0))
 
 
 class Pool:
     def __init__(self) -> None:
-        self.segments: list[tuple[int, Segment]] = []
-        """Each with its descriptor. They double in size, so there are few."""
-        self._used = 0  # of the last segment
-        self._slots: list[Slot] = []
-        self._free: defaultdict[int, list[Slot]] = defaultdict(list)
-        self._held: set[Slot] = set()
-        self._dropped: deque[Slot] = deque()
-        self._sending: set[Slot] = set()
-        self._batch = 0
-        self._lock = threading.RLock()  # the user's function may have threads
-
-    def _carve(self, size: int) -> Slot:
-        start = self._used + -self._used % (PAGE if size >= PAGE else _ALIGNMENT)
-        last = self.segments[-1][1].size if self.segments else 0
-        if start + size > last:
-            length = max(_FIRST_SEGMENT, 2 * last, size + -size % PAGE)
-            self._add_segment(length)
-            start = 0
-        self._used = start + size
-        address = self.segments[-1][1].address + start
-        self._slots.append(Slot(len(self._slots), len(self.segments) - 1, start, address, size))
-        return self._slots[-1]
-
-    def _add_segment(self, size: int) -> None:
-        with open(open_memory(size), "rb", buffering=0) as file:
-            segment = Segment(file.fileno(), size)
-            self.segments.append((os.dup(file.fileno()), segment))
-
-    def _take(self, nbytes: int) -> Slot:
-        self._collect()
-        size = _slot_size(nbytes)
-        free = self._free[size]
-        if not free:
-            free.append(self._carve(size))
-        if not free[-1].reserved:
-            reserve(self.segments[free[-1].segment][0], free[-1].offset, size)
-            free[-1].reserved = True
-        return free.pop()
-
-    def _make_free(self, slot: Slot) -> None:
-        slot.freed = self._batch
-        self._free[slot.size].append(slot)
+        self._free: defaultdict[int, list[tuple[Block, int]]] = defaultdict(list)
+        """By size, each with the number of the message at which it became free."""
+        self._returned: deque[Block] = deque()
+        self._holds: weakref.WeakValueDictionary[Block, Hold] = weakref.WeakValueDictionary()
+        self._messages = 0
+        self._page: Hold | None = None
+        """Where the small arrays of the next message go, side by side."""
+        self._page_used = 0
 
     def _collect(self) -> None:
-        while self._dropped:
-            slot = self._dropped.popleft()
-            self._held.remove(slot)
-            if slot not in self._sending:
-                self._make_free(slot)
+        while self._returned:
+            block = self._returned.popleft()
+            if not block.published and block.renew():
+                self._free[block.size].append((block, self._messages))
 
-    def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> tuple[Tensor, Slot]:
-        with self._lock:
-            slot = self._take(math.prod(shape) * dtype.itemsize)
-            self._held.add(slot)
-        hold = _Hold(slot, self._dropped)
-        return _capsule.describe(slot.address, shape, None, dtype._key, (CPU, 0), 0, hold), slot
+    def _take(self, nbytes: int) -> Hold:
+        self._collect()
+        size = _block_size(nbytes)
+        free = self._free[size]
+        block = free.pop()[0] if free else arenas.allocate(size - ALIGNMENT)
+        hold = self._holds[block] = Hold(Loan(block, block, self._returned))
+        return hold
 
-    def slot_under(self, tensor: Tensor) -> Slot | None:
-        first, end = extent(tensor)
-        with self._lock:
-            return next(
-                (s for s in self._held if s.address <= first and end <= s.address + s.size), None
-            )
+    def place(self, shape: Sequence[int], dtype: dtypes.DType) -> tuple[Hold, View]:
+        nbytes, offset = math.prod(shape) * dtype.itemsize, ALIGNMENT
+        with arenas.lock:  # the user's function may have threads
+            if nbytes > memory.PAGE // 2:
+                hold = self._take(nbytes)
+            else:
+                if self._page is None or self._page_used + nbytes >= memory.PAGE:
+                    self._page, self._page_used = self._take(nbytes), ALIGNMENT
+                hold, offset = self._page, self._page_used
+                self._page_used += nbytes + -nbytes % ALIGNMENT
+        return hold, View(offset, shape, None, dtype._key)
 
-    def will_send(self, slot: Slot) -> None:
-        with self._lock:
-            self._sending.add(slot)
+    def empty(self, shape: Sequence[int], dtype: dtypes.DType) -> Tensor:
+        hold, view = self.place(shape, dtype)
+        return view.on(hold.loan.block, hold)
 
-    def hand_over(self, slot: Slot) -> Slot:
-        """The slot for the consumer: this one, or a copy if the worker could still write to it."""
-        with self._lock:
-            self._collect()
-            if slot not in self._held:
-                return slot
-            twin = self._take(slot.size)
-            ctypes.memmove(twin.address, slot.address, slot.size)
-            self._sending.add(twin)
-            return twin
+    def hold_on(self, block: Block) -> Hold | None:
+        """None unless the block is this pool's, and this process has an array on it."""
+        return self._holds.get(block)
 
-    def end_batch(self, sent: Sequence[Slot]) -> None:
-        with self._lock:
-            self._collect()
-            for slot in self._sending.difference(sent, self._held):
-                self._make_free(slot)
-            self._sending.clear()
-            self._batch += 1
-            if self._batch % _IDLE_BATCHES == 0:
-                self._trim()
+    def turn_page(self) -> None:
+        with arenas.lock:
+            self._page = None
 
-    def take_back(self, numbers: Sequence[int]) -> None:
-        with self._lock:
-            for number in numbers:
-                self._make_free(self._slots[number])
-
-    def _trim(self) -> None:
-        for slots in self._free.values():
-            for slot in slots:
-                if slot.reserved and slot.freed < self._batch - _IDLE_BATCHES:
-                    self.segments[slot.segment][1].discard(slot.offset, slot.offset + slot.size)
-                    slot.reserved = False
+    def end_message(self) -> None:
+        self.turn_page()
+        self._messages += 1
+        if self._messages % _IDLE_MESSAGES == 0 and memory.CAN_DISCARD:
+            with arenas.lock:
+                self._collect()
+                oldest = self._messages - _IDLE_MESSAGES
+                for blocks in self._free.values():
+                    blocks[:] = [(block, freed) for block, freed in blocks if freed >= oldest]
 
 
 pools: dict[int, Pool] = {}
-"""By process id, so that a child that a worker forks has none."""
+"""A worker's, by process id, so that a child that it forks has none."""
+
+
+def empty_tensor(shape: Sequence[int], dtype: dtypes.DType) -> Tensor:
+    pool = pools.get(os.getpid())
+    return pool.empty(shape, dtype) if pool else _capsule.empty(shape, dtype._key)
 
 
 def empty(shape: int | Sequence[int], dtype: object = "float32") -> np.ndarray[Any, Any]:
     """A NumPy array to build a batch in, not yet filled.
 
-    In a worker of `parallel_map` it lies in the shared pool, and reaches the consumer with no copy.
-    Anywhere else it is aligned memory, which every framework can share.
+    In a worker process it lies in shared memory, and reaches the consumer with no copy. Anywhere
+    else it is aligned memory, which every framework can share.
 
     >>> def make_batch(index):
     ...     batch = dl.pipeline.empty((2, 3), "int32")
@@ -182,6 +138,4 @@ def empty(shape: int | Sequence[int], dtype: object = "float32") -> np.ndarray[A
     extents, element = integers(shape, "a shape"), dtypes.parse_dtype(dtype)
     if min(extents, default=0) < 0:
         raise ArgumentError(f"a shape has no negative extents, but this is {extents}.")
-    pool = pools.get(os.getpid())
-    tensor = pool.empty(extents, element)[0] if pool else _capsule.empty(extents, element._key)
-    return _capsule.as_ndarray(tensor)
+    return _capsule.as_ndarray(empty_tensor(extents, element))

@@ -30,6 +30,10 @@ def is_array(x: Any) -> bool:
         return True  # its column will say what is wrong with it
 
 
+def is_table(x: Any) -> bool:
+    return hasattr(x, "column_names") or type(x).__name__ == "DataFrame"
+
+
 def is_arrow(x: Any) -> bool:
     return library_of(x) == "pyarrow" and hasattr(x, "null_count")
 

@@ -19,7 +19,7 @@ from dlbridge.pipeline.encoding import Numbers, Padded, Stacked, mask_name
 from dlbridge.pipeline.errors import check_columns
 from dlbridge.pipeline.passing import Passed
 from dlbridge.pipeline.pieces import Values, library_of
-from dlbridge.pipeline.reading import as_arrow, read_here
+from dlbridge.pipeline.reading import as_arrow, is_table, read_here
 
 Build = Callable[[Values], Any]
 _SINGLE_VALUES = (*PLAIN_VALUES, numbers.Number, np.generic)
@@ -42,7 +42,7 @@ def _fields(x: Any) -> dict[Any, Any] | None:
         return {name: x[name] for name in x.dtype.names} if x.dtype.names else None
     if library == "polars" and hasattr(x, "get_columns"):
         return {column.name: column for column in x.get_columns()}
-    if hasattr(x, "column_names") or type(x).__name__ == "DataFrame":
+    if is_table(x):
         columns = read_here(x) if children_of(x) is None else None
         return columns if isinstance(columns, dict) else None
     if library != "pyarrow" or not hasattr(getattr(x, "type", None), "get_field_index"):

@@ -26,7 +26,8 @@ class Layout(NamedTuple):
     """The size of a row, if that is known without reading one."""
     identity: Callable[[], bytes] | None = None
     """Bytes that tell this source from others, if there is a better way than to sample rows."""
-    thread_safe: bool = False
+    strands: int = 8
+    """How many groups may be open at once, to mix their rows."""
 
 
 @dataclass(frozen=True)

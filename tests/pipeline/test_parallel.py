@@ -1,7 +1,6 @@
 """Starting a worker is slow, so one is often given several kinds of work: items that it calls."""
 
 import collections
-import contextlib
 import ctypes
 import gc
 import itertools
@@ -21,8 +20,10 @@ import pytest
 
 import dlbridge as dl
 from dlbridge.pipeline import WorkerError, empty, parallel_map
+from tests.support.processes import eventually, is_running, open_files, shared_bytes
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a worker need not import pytest
+cloudpickle.register_pickle_by_value(sys.modules[shared_bytes.__module__])
 Batch = collections.namedtuple("Batch", "arrays note")
 
 
@@ -40,33 +41,11 @@ def pool_mappings():
     return Path("/proc/self/maps").read_text().count("memfd:dlbridge")
 
 
-def open_files():
-    """What each descriptor of this process refers to, by its path."""
-    found = {}
-    for path in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):  # the listing's own
-            found[path] = os.readlink(path)
-    return found
-
-
 def descriptors():
     """Those of the kinds that a pool has. A framework may open others as it starts."""
     return sum(
         name.startswith(("socket:", "pipe:", "/memfd:dlb")) for name in open_files().values()
     )
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 30
-    while not holds() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return holds()
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +54,7 @@ def nothing_is_left(no_leaks):
     yield
     if pool_mappings() > before[0] or descriptors() > before[1]:
         gc.collect()
-    assert pool_mappings() <= before[0] and descriptors() <= before[1]
+    assert eventually(lambda: pool_mappings() <= before[0] and descriptors() <= before[1])
 
 
 def test_order_and_kept_batches_with_jax_running():
@@ -145,17 +124,11 @@ def test_what_a_batch_may_hold():
     assert [set(array) for array in refills] == [{value} for value in range(5)]
 
 
-def pool_bytes():
-    """In a worker: the pages that its pool holds."""
-    pool = [path for path, name in open_files().items() if "memfd:dlbridge" in name]
-    return sum(os.stat(path).st_blocks * 512 for path in pool)
-
-
 def test_a_slot_is_reused_only_after_the_last_consumer():
     import torch
 
     size = 2**18
-    stream = parallel_map(lambda n: (full(n, size), pool_bytes()), itertools.count(), workers=1)
+    stream = parallel_map(lambda n: (full(n, size), shared_bytes()), itertools.count(), workers=1)
     held = torch.from_dlpack(next(stream)[0][5:])  # through two frameworks
     addresses = {next(stream)[0].ctypes.data for _ in range(30)}
     assert len(addresses) <= 5 and held.data_ptr() - 20 not in addresses and not held.any()
@@ -167,6 +140,59 @@ def test_a_slot_is_reused_only_after_the_last_consumer():
     last = next(stream)[0]
     stream.close()
     assert not held.any() and set(last) == {161}
+
+
+def test_a_small_view_of_a_kept_array_costs_its_own_size():
+    def view(n, kept=[]):  # noqa: B006
+        kept += [] if kept else [full(1, 2**20)]
+        return kept[0][n : n + 10], shared_bytes()
+
+    *_, (last, pages) = list(parallel_map(view, range(10), workers=1))
+    assert last.tolist() == [1] * 10 and pages < 1.5 * 2**22
+
+
+def test_work_grows_linearly_with_the_arrays_in_a_batch():
+    def counted(n):
+        calls, sys.calls = getattr(sys, "calls", 0), 0
+        sys.setprofile(lambda *_: setattr(sys, "calls", sys.calls + 1))
+        return calls, [empty(600) for _ in range(n)]
+
+    _, _, (few, _), (many, _) = parallel_map(counted, [1, 50, 500, 0], workers=1)
+    assert 5 * few < many < 11 * few
+
+
+def test_inputs_lie_in_shared_memory_and_cost_their_own_size():
+    import pyarrow as pa
+    import torch
+
+    def look(item):
+        return dl.to(item, "numpy").sum().item(), type(item).__name__, shared_bytes()
+
+    large = np.ones(2**20, np.float32)
+    items = [torch.from_numpy(large)[:4], pa.array(large)[:4], large[::2], large]
+    found = [next(parallel_map(look, [item], workers=1)) for item in items[:1]]
+    found += parallel_map(look, items[1:2] * 3 + items[2:], workers=1, prefetch=1)
+    assert [x[:2] for x in found[:2]] == [(4, "Tensor"), (4, "FloatArray")]
+    assert found[0][2] < 2**16 and found[1][2] < 2**16
+    assert [(x[0], x[2] > 2**21) for x in found[-2:]] == [(2**19, True), (2**20, True)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_results_are_the_same_with_and_without_workers(workers):
+    import pyarrow as pa
+
+    buffer, words = np.zeros(1), np.array(["-"])
+
+    def refill(n):
+        buffer[:], words[:] = n, str(n)
+        table = pa.table({"a": [n], "b": [n], "c": ["x"]})
+        return buffer, words, table, next(dl.pipeline.batches(table, passthrough=["b", "c"]))
+
+    found = list(parallel_map(refill, range(3), workers=workers))
+    assert [(x.item(), y.item()) for x, y, *_ in found] == [(0, "0"), (1, "1"), (2, "2")]
+    *_, table, batch = found[2]
+    assert table["b"].tolist() == batch["b"].to_pylist() == [2] and type(batch["a"]) is np.ndarray
+    assert table["c"].to_pylist() == batch["c"].to_pylist() == ["x"]
 
 
 def test_an_exception_arrives_in_its_turn_with_its_traceback():
@@ -198,9 +224,9 @@ def test_a_killed_worker_is_noticed_while_another_is_busy():
 
 def test_the_fallback_and_then_no_room():
     def without_memfd():
-        from dlbridge.pipeline import memory
+        from dlbridge.bridge.sharing import memory
 
-        memory._memfd = lambda: -1
+        memory._has_memfd = lambda: False
         del os.posix_fallocate
         return full(3)
 
@@ -213,14 +239,6 @@ def test_the_fallback_and_then_no_room():
     assert set(next(stream)) == {3} and pool_mappings() <= before
     with pytest.raises(MemoryError, match="no room for .* bytes of shared memory"):
         next(stream)
-
-
-def test_more_than_the_machine_has_is_refused_before_it_is_touched(monkeypatch):
-    from dlbridge.pipeline import memory
-
-    monkeypatch.setattr(memory, "_available", lambda: 2**20)
-    with open(memory.open_memory(2**27)) as file, pytest.raises(MemoryError, match="has free"):
-        memory.reserve(file.fileno(), 0, 2**27)
 
 
 SCRIPT = """
