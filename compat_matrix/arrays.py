@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import textwrap
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +24,7 @@ gc.collect()
 def litter(a):
 {make}
     return x
-others = [litter(aligned(np.zeros(shape), "float32")) for _ in range(32)]  # reuses freed memory"""
+others = [litter(aligned(blank, blank.dtype)) for _ in range(8)]  # reuses freed memory"""
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,18 @@ class Script:
     """Makes `a` and `expected`."""
     make: str
     dtype_of_x: str
+    shape_of_x: str
     pointer_of_x: str
     target: str | None
     """None if the crossing is native."""
     crossing: str
     pointer_of_y: str
     afterwards: str
+    """Drops the source."""
+    uses: tuple[str, ...]
+    """`y`, and the consumer's ways to copy and move it."""
+    control: str
+    """Makes the consumer's own array `x` from `a`, or is empty."""
     values: str
     shape: str
     dtype_of_y: str
@@ -50,8 +58,9 @@ class Script:
             self.make,
             f"y = {self.crossing}",
             f'print("shared:", {self.pointer_of_x} == {self.pointer_of_y})',
-            *filter(None, [self.afterwards]),
-            f'print("arrived: ", {self.dtype_of_y}, {self.values})',
+            self.afterwards,
+            f"for y in [{', '.join(self.uses)}]:",
+            f'    print("arrived: ", {self.dtype_of_y}, {self.values})',
             'print("expected:", expected.dtype, expected.tolist())',
         ]
         return "\n".join(lines)
@@ -88,7 +97,7 @@ def script(producer: Library, consumer: Library, name: str, device: str, way: st
     assert make is not None and consumer.takes is not None
     target = (consumer.target or repr(consumer.name)) if way == "dlbridge" else None
     imports = [
-        "import gc" if case.drops_producer else "",
+        "import gc",
         "import ml_dtypes" if case.dtype not in STANDARD else "",
         "import numpy as np",
         "import dlbridge as dl" if target else "",
@@ -97,18 +106,22 @@ def script(producer: Library, consumer: Library, name: str, device: str, way: st
         ALIGNED,
     ]
     expected = f"expected = np.array({case.view.format(x='a', xp='np')})\nshape = expected.shape"
+    control = make if consumer is producer else next(iter(consumer.makes.values()), "")
     return Script(
         imports="\n".join(dict.fromkeys(filter(None, imports))),
-        source=f"{case.source}\n{expected}",
+        source=f"{case.source}\n{expected}\nblank = np.zeros_like(a)",
         make=make,
         dtype_of_x=producer.dtype.format("x"),
+        shape_of_x=producer.shape.format("x"),
         pointer_of_x=producer.pointer.format("x"),
         target=target,
         crossing=f"dl.to(x, {target})" if target else consumer.takes,
         pointer_of_y=consumer.pointer.format("y"),
-        afterwards=_DROP.format(make=textwrap.indent(make, "    ")) if case.drops_producer else "",
+        afterwards=_DROP.format(make=textwrap.indent(make, "    ")),
+        uses=("y", *consumer.again),
+        control="" if consumer.name == "dlbridge" else control,
         values=consumer.reads,
-        shape=consumer.shape,
+        shape=consumer.shape.format("y"),
         dtype_of_y=consumer.dtype.format("y"),
     )
 
@@ -136,6 +149,30 @@ def _difference(script: Script, names: dict[str, Any], warned: bool) -> str | No
     return None
 
 
+def _trouble(script: Script, names: dict[str, Any], use: str, warned: bool) -> str | None:
+    """What goes wrong when `y` is used in one way and then read."""
+    try:
+        difference = _difference(script, names | {"y": eval(use, names)}, warned)
+    except Exception as error:
+        difference = f"imported, but cannot be read: {in_words(error)}"
+    return difference and (difference if use == "y" else f"after {use}: {difference}")
+
+
+def _fails_by_itself(script: Script, names: dict[str, Any], use: str) -> bool:
+    """Whether the consumer has the same trouble with an array that it made without a crossing."""
+    own = dict(names)
+    try:
+        exec(script.source, own)
+        own["a"] = own["a"] if script.control == script.make else own["expected"].copy()
+        exec(script.control, own)
+        own["y"] = own["x"]
+        is_alike = _dtype_name(eval(script.dtype_of_y, own)) == own["expected"].dtype.name
+        is_alike = is_alike and tuple(eval(script.shape, own)) == own["shape"]
+    except Exception:
+        return False
+    return is_alike and _trouble(script, own, use, False) is not None
+
+
 def _cross(script: Script, names: dict[str, Any], warned: list[Any]) -> Outcome:
     warned.clear()
     try:
@@ -152,12 +189,16 @@ def _cross(script: Script, names: dict[str, Any], warned: list[Any]) -> Outcome:
     try:
         size = names["expected"].size
         shared = not size or eval(script.pointer_of_x, names) == eval(script.pointer_of_y, names)
-        exec(script.afterwards, names)
-        difference = _difference(script, names, bool(notes))
     except Exception as error:
         return Outcome("wrong", f"imported, but cannot be read: {in_words(error)}")
-    if difference:
-        return Outcome("wrong", difference)
+    exec(script.afterwards, names)
+    for use in script.uses:
+        if (trouble := _trouble(script, names, use, bool(notes))) is None:
+            continue
+        if not (script.control and _fails_by_itself(script, names, use)):
+            return Outcome("wrong", trouble)
+        if use == "y":
+            return Outcome("not run", tidy(f"the consumer cannot read its own array: {trouble}"))
     if plan and plan.shares != shared:
         pointers = "equal" if shared else "differ"
         return Outcome("wrong", tidy(f"the pointers {pointers}, but the plan was: {plan}"))
@@ -173,14 +214,17 @@ def _cross(script: Script, names: dict[str, Any], warned: list[Any]) -> Outcome:
 def run(script: Script) -> Outcome | None:
     """The verdict, or None if the producer turns out to have no such array."""
     names: dict[str, Any] = {}
-    with warnings.catch_warnings(record=True) as warned:
+    gc.freeze()  # so that the script's collection does not walk what earlier cells left behind
+    with ExitStack() as stack, warnings.catch_warnings(record=True) as warned:
+        stack.callback(names.clear)  # its functions refer back to it
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", DeprecationWarning)
         exec(script.imports, names)
         try:
             exec(script.source, names)
             exec(script.make, names)
-            if _dtype_name(eval(script.dtype_of_x, names)) != names["expected"].dtype.name:
+            made = _dtype_name(eval(script.dtype_of_x, names)), *eval(script.shape_of_x, names)
+            if made != (names["expected"].dtype.name, *names["shape"]):
                 return None
         except Exception:
             return None

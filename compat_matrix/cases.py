@@ -28,7 +28,6 @@ class Case:
     """Makes `a` in a way that only a library that wraps NumPy's memory can follow."""
     exclusive: bool = False
     """Whether it is only for libraries that give their own code for it."""
-    drops_producer: bool = False
 
     @property
     def source(self) -> str:
@@ -89,7 +88,7 @@ _ALL = (
     Case("lazy-conjugate", "state", _COMPLEX, "complex64", "{x}.conj()", exclusive=True),
     Case("lazy-negative", "state", _COMPLEX, "complex64", "{x}.conj().imag", exclusive=True),
     Case("lazy-result", "state", _ROW, view="{x} * 2", exclusive=True),
-    Case("lifetime", "state", "np.arange(1, 4097)", drops_producer=True),
+    Case("lifetime", "state", "np.arange(1, 4097)"),
     Case("large-int64", "values", "[2**40 + 1, -(2**62) - 1, 3]", "int64"),
     Case("large-uint64", "values", "np.array([2**64 - 1, 2**40 + 1, 3], np.uint64)", "uint64"),
     Case("large-float64", "values", "[2.0**40 + 1, 1 + 2.0**-40, 3.0]", "float64"),

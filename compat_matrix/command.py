@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import page, text
 from .errors import InputError
-from .report import Report, changes, load
+from .report import Report, changes, comparable, load
 from .running import Selection, run_matrix
 
 _FORMATS: dict[str, Callable[[Report], str]] = {
@@ -102,12 +102,15 @@ def run(options: argparse.Namespace) -> int:
             raise InputError(f"cannot write {path}: {error.strerror}.") from None
     lines = [
         text.terminal(report, options.verbose),
-        *([text.comparison(old, report)] if old else []),
+        *([text.comparison(old, report)] if old and comparable(old, report) else []),
     ]
     encoding = sys.stdout.encoding or "utf-8"
     print("\n\n".join(lines).encode(encoding, "replace").decode(encoding))
-    if old and not old.cells.keys() & report.cells.keys():
-        raise InputError(f"{options.compare} has none of these cells. Use the filters of that run.")
+    if old and not comparable(old, report):
+        raise InputError(
+            f"nothing was compared: {options.compare} has no cell in common with this run. Use "
+            "the filters and libraries of that run."
+        )
     if old:
         return int(any(change.is_regression for change in changes(old, report)))
     return int(bool(report.faults))

@@ -37,16 +37,21 @@ class Library:
     """What `dl.to` is given, if not its name."""
     reads: str = "np.from_dlpack(y).tolist()"
     """The values of `y` as Python lists, after one of its own kernels has been over them."""
+    again: tuple[str, ...] = ()
+    """Its ways to copy `y` and to move it to a device. Each result is read as `y` is."""
     dtype: str = "{0}.dtype"
-    shape: str = "y.shape"
+    shape: str = "{0}.shape"
     keeps_read_only: bool = True
     """False if it would let the user write to read-only memory."""
 
 
 _TORCH = "x = torch.from_numpy(a.view(f'u{min(a.itemsize, 8)}')).view(getattr(torch, a.dtype.name))"
 _TORCH_CUDA = "torch.cuda.is_available()"
-_X64 = "(jax if hasattr(jax, 'enable_x64') else jax.experimental).enable_x64(True)"
-_JAX = f"with {_X64}:\n    x = jnp.array(a, device=jax.devices('%s')[0])"
+_JAX_IMPORTS = """\
+import jax
+import jax.numpy as jnp
+x64 = lambda: (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)"""
+_JAX = "with x64():\n    x = jnp.array(a, device=jax.devices('%s')[0])"
 _TENSORFLOW = """\
 import ctypes
 import tensorflow as tf
@@ -90,6 +95,34 @@ def tvm_values(t):  # it has no kernels, so read what it describes
         return (raw >> bit & 2**bits - 1).to_bytes(dtype.itemsize, "little")
     data = b"".join(map(element, np.ndindex(*t.shape)))
     return np.frombuffer(data, dtype).reshape(t.shape).tolist()"""
+_ONNXRUNTIME = """\
+import ctypes
+import os
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import ml_dtypes
+import onnxruntime as ort
+def ort_dtype(v):
+    name = v.data_type()[7:-1].replace("float8", "float8_")
+    return np.dtype({"float": "float32"}.get(name, name))
+def ort_values(v):  # v.numpy() lacks bfloat16
+    data = ctypes.string_at(v.data_ptr(), v.tensor_size_in_bytes())
+    return np.frombuffer(data, ort_dtype(v)).reshape(v.shape()).tolist()
+def ort_identity(v):  # runs a model of one Identity node, written out as protobuf
+    field = lambda number, data: bytes([number << 3 | 2, len(data)]) + data
+    typed = field(2, field(1, bytes([8, v.element_type()])))
+    graph = field(1, field(1, b"x") + field(2, b"y") + field(4, b"Identity")) + field(2, b"g")
+    graph += field(11, field(1, b"x") + typed) + field(12, field(1, b"y") + typed)
+    model = bytes([8, 10]) + field(7, graph) + field(8, bytes([16, 21]))
+    session = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
+    return session.run_with_ort_values(["y"], {"x": v})[0]"""
+_PADDLE = """\
+import paddle
+def has_kernels(t):
+    return t.dtype.name not in ("UINT16", "UINT32", "UINT64")
+def paddle_values(t):
+    if t.dtype.name.startswith(("BFLOAT", "FLOAT8")):  # tolist() would give their bits
+        t = t.astype("float32")
+    return (paddle.stack([t, t])[1] if has_kernels(t) else t).tolist()"""
 _JAX_PERMUTED = """\
 x = jnp.from_dlpack({0})
 assert x.tolist() == {0}.tolist()  # JAX 0.6 ignores the strides, and so has no such array"""
@@ -106,6 +139,7 @@ _ALL = (
         special={"big-endian": _PLAIN},
         takes="np.from_dlpack(x)",
         reads="np.stack([y, y])[1].tolist()",
+        again=("y.copy()",),
         dtype="{0}.dtype.name",
     ),
     Library(
@@ -125,6 +159,7 @@ _ALL = (
         present={"cuda": _TORCH_CUDA, "cuda_host": _TORCH_CUDA},
         takes="torch.from_dlpack(x)",
         reads="torch.stack([y, y])[1].tolist()",
+        again=("y.clone()", "y.to('cpu', copy=True)"),
         keeps_read_only=False,
     ),
     Library(
@@ -137,12 +172,13 @@ _ALL = (
         present={"cuda": "cupy.cuda.runtime.getDeviceCount()"},
         takes="cupy.from_dlpack(x)",
         reads="cupy.stack([y, y])[1].tolist()",
+        again=("y.copy()", "cupy.asarray(y.get())"),
         keeps_read_only=False,
     ),
     Library(
         "jax",
         "jax",
-        "import jax\nimport jax.numpy as jnp",
+        _JAX_IMPORTS,
         "{0}.unsafe_buffer_pointer()",
         {"cpu": _JAX % "cpu", "cuda": _JAX % "cuda"},
         special={
@@ -153,8 +189,9 @@ _ALL = (
         present={"cuda": "jax.devices('cuda')"},
         takes="jnp.from_dlpack(x)",
         # JAX 0.6 aborts if it stacks integers of two bits.
-        reads=f"{_X64}(jnp.stack)([y.astype('int8') if 'int2' in y.dtype.name else y] * 2)"
+        reads="x64()(jnp.stack)([y.astype('int8') if 'int2' in y.dtype.name else y] * 2)"
         ".tolist()[1]",
+        again=("x64()(jnp.copy)(y)", "x64()(jax.device_put)(y, may_alias=False)"),
     ),
     Library(
         "tensorflow",
@@ -168,6 +205,7 @@ _ALL = (
         present={"cuda": "tf.config.list_physical_devices('GPU')"},
         takes="tf.experimental.dlpack.from_dlpack(x.__dlpack__())",
         reads="tf_values(y)",
+        again=("tf.raw_ops.DeepCopy(x=y)", "tf.identity(y)"),
         dtype="{0}.dtype.name",
     ),
     Library(
@@ -180,6 +218,7 @@ _ALL = (
         special={"lazy-result": "x = mx.array(a) * 2"},
         takes="mx.from_dlpack(x)",
         reads="mx.stack([y, y], stream=mx.cpu).tolist()[1]",
+        again=("mx.contiguous(y, stream=mx.cpu)",),
     ),
     Library(
         "pyarrow",
@@ -191,7 +230,8 @@ _ALL = (
         takes="(pa.Array if len(shape) == 1 else pa.FixedShapeTensorArray).from_dlpack(x)",
         reads="arrow_view(pa.concat_arrays([y]) if isinstance(y, pa.Array) else y).tolist()",
         dtype="arrow_view({0}).dtype",
-        shape="arrow_view(y).shape",
+        again=("y.copy_to(pa.default_cpu_memory_manager()) if isinstance(y, pa.Array) else y",),
+        shape="arrow_view({0}).shape",
     ),
     Library(
         "dlbridge",
@@ -207,6 +247,7 @@ _ALL = (
         present=dict.fromkeys(DEVICES[1:], "dl.asarray([0], device='cuda').size"),
         takes="dl.from_dlpack(x)",
         reads="dl.to(y, 'numpy', copy=True).tolist()",
+        again=("dl.asarray(y, copy=True)", "dl.asarray(y, device='cpu')"),
     ),
     Library(
         "tvm-ffi",
@@ -229,6 +270,7 @@ _ALL = (
         {"cpu": "x = dlpack.asdlpack(a)"},
         views="wraps",
         dtype="a.dtype",
+        shape="a.shape",
     ),
     Library(
         "array-api-strict",
@@ -240,6 +282,46 @@ _ALL = (
         takes="xp.from_dlpack(x)",
         target="xp",
         reads="np.from_dlpack(xp.stack([y, y]))[1].tolist()",
+        again=("xp.asarray(y, copy=True)", "y.to_device(y.device)"),
+    ),
+    Library(
+        "warp",
+        "warp",
+        "import warp as wp\nwp.init()",
+        "{0}.ptr",
+        {"cpu": "x = wp.array(a, device='cpu', copy=False)"},
+        views="wraps",
+        takes="wp.from_dlpack(x)",
+        reads="wp.clone(y).numpy().tolist()",  # compiling a kernel would take seconds for each cell
+        again=("y.contiguous()", "y.to('cpu')"),
+        dtype="{0}.dtype.__name__",
+        keeps_read_only=False,
+    ),
+    Library(
+        "onnxruntime",
+        "onnxruntime",
+        _ONNXRUNTIME,
+        "{0}.data_ptr()",
+        {"cpu": "x = ort.OrtValue.ortvalue_from_numpy(a)"},
+        takes="ort.OrtValue.from_dlpack(x)",
+        reads="ort_values(y)",
+        again=("ort_identity(y)",),
+        dtype="ort_dtype({0})",
+        shape="{0}.shape()",
+        keeps_read_only=False,
+    ),
+    Library(
+        "paddle",
+        "paddle",
+        _PADDLE,
+        "{0}.data_ptr()",
+        {"cpu": "x = paddle.to_tensor(a, place='cpu')"},
+        views="paddle",
+        takes="paddle.from_dlpack(x)",
+        reads="paddle_values(y)",
+        again=("y.clone() if has_kernels(y) else y", "y.cpu()"),
+        dtype="{0}.dtype.name.lower()",
+        keeps_read_only=False,
     ),
 )
 LIBRARIES = {library.name: library for library in _ALL}

@@ -29,7 +29,7 @@ def html(report: Report) -> str:
         ]
         cells.append([[number(part) for part in (*key, cell.fault)], *runs])
     data = {
-        "platform": report.platform,
+        "platform": report.machine,
         "versions": report.libraries,
         "order": in_order(report.libraries),
         "marks": MARKS,

@@ -60,6 +60,17 @@ class Report:
     libraries: Mapping[str, str | None]
     """Their versions. None for one that is not installed."""
     cells: Mapping[Key, Cell] = field(repr=False)
+    gpu: str = ""
+    """The name of the CUDA device, if a cell used one."""
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.gpu.startswith("Stand-in")
+
+    @property
+    def machine(self) -> str:
+        gpu = "a simulated GPU" if self.is_simulated else self.gpu
+        return f"{self.platform} with {gpu}" if gpu else self.platform
 
     @property
     def faults(self) -> list[str]:
@@ -67,7 +78,7 @@ class Report:
 
     def to_json(self) -> str:
         """One cell a line, so that two files can be compared by any tool."""
-        head = {"schema_version": SCHEMA_VERSION, "platform": self.platform}
+        head = {"schema_version": SCHEMA_VERSION, "platform": self.platform, "gpu": self.gpu}
         start = json.dumps({**head, "libraries": self.libraries}, indent=1).removesuffix("\n}")
         rows = (json.dumps(key._asdict() | asdict(cell)) for key, cell in self.cells.items())
         return start + ',\n "cells": [\n  ' + ",\n  ".join(rows) + "\n ]\n}\n"
@@ -91,7 +102,7 @@ def _parse(stored: Any) -> Report:
         )
         for row in stored["cells"]
     }
-    return Report(stored["platform"], dict(stored["libraries"]), cells)
+    return Report(stored["platform"], dict(stored["libraries"]), cells, str(stored.get("gpu", "")))
 
 
 def load(path: Path) -> Report:
@@ -125,6 +136,12 @@ class Change(NamedTuple):
     def __str__(self) -> str:
         why = f" ({self.new.message})" if self.new.message else ""
         return f"{self.key}, {self.way}: {self.old.verdict} → {self.new.verdict}{why}"
+
+
+def comparable(old: Report, new: Report) -> list[Key]:
+    """The cells of the new run that have a verdict in the old one."""
+    ran = {k for k, c in old.cells.items() if {c.native.verdict, c.dlbridge.verdict} != {"not run"}}
+    return [key for key in new.cells if key in ran]
 
 
 def changes(old: Report, new: Report) -> Iterator[Change]:

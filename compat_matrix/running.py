@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import platform
 import queue
+import sys
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -71,6 +73,18 @@ def _absence(library: Library, device: str) -> str:
     except Exception:
         present = False
     return "" if present else f"{library.name} has no {device} device here"
+
+
+def _gpu_name() -> str:
+    """Runs in a worker, because a process that has started CUDA cannot fork."""
+    driver, name = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(256)
+    driver.cuInit(0)
+    driver.cuDeviceGetName(name, len(name), 0)
+    return name.value.decode()
+
+
+def _uses_gpu(key: Key, libraries: Mapping[str, Library]) -> bool:
+    return key.device != "cpu" or "cpu" not in libraries[key.consumer].makes
 
 
 class _Runner:
@@ -152,6 +166,9 @@ def run_matrix(
             tasks.put([])
             stack.callback(worker.stop)  # on Ctrl-C, before the threads are waited for
         list(threads.map(work, crew))
+        ran = (key for (key, _), found in outcomes.items() if found and found.verdict != "not run")
+        has_gpu = sys.platform == "linux" and any(_uses_gpu(key, libraries) for key in ran)
+        gpu = crew[0].call(_gpu_name) if has_gpu else ""
 
     cells = {}
     for key in keys:
@@ -159,4 +176,4 @@ def run_matrix(
         if native and ours:
             cells[key] = _judged(key, Cell(native, ours), libraries)
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
-    return Report(system, versions, cells)
+    return Report(system, versions, cells, gpu)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .libraries import LIBRARIES
-from .report import FAILURES, MARKS, WAYS, Cell, Key, Report, changes
+from .report import FAILURES, MARKS, WAYS, Cell, Key, Report, changes, comparable
 
 _LEGEND = ", ".join(f"{mark} {verdict}" for verdict, mark in MARKS.items())
 _Table = list[list[str]]
@@ -49,10 +50,14 @@ def _grids(
         for key, cell in cells.items():
             pairs.setdefault((key.producer, key.consumer), []).append(cell)
         producers, consumers = (in_order(names) for names in zip(*pairs, strict=True))
+        note = " (simulated)" if report.is_simulated else ""
+        place, heads = device + note, consumers
+        if device == "cpu":  # only a library that lives on the GPU uses it here
+            place, heads = device, [name + note * (name == "cupy") for name in consumers]
         for way in WAYS:
             rows = [[p, *(entry(pairs.get((p, c), []), way) for c in consumers)] for p in producers]
             how = "natively" if way == "native" else "through dlbridge"
-            yield f"{section} on {device}, {how}", [["from \\ to", *consumers], *rows]
+            yield f"{section} on {place}, {how}", [["from \\ to", *heads], *rows]
 
 
 def _totals(report: Report) -> _Table:
@@ -65,7 +70,7 @@ def _totals(report: Report) -> _Table:
 
 def _versions(report: Report) -> str:
     named = (f"{name} {found or '(not installed)'}" for name, found in report.libraries.items())
-    return f"{report.platform}: {', '.join(named)}."
+    return f"{report.machine}: {', '.join(named)}."
 
 
 def _padded(rows: _Table) -> str:
@@ -74,8 +79,13 @@ def _padded(rows: _Table) -> str:
     return "\n".join(form.format(*row) for row in rows)
 
 
+def _literal(text: str) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", " ".join(text.split()))
+
+
 def _piped(rows: _Table) -> str:
-    head, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    head, *body = ("| " + " | ".join(map(_literal, row)) + " |" for row in rows)
     return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
 
 
@@ -102,12 +112,13 @@ def terminal(report: Report, verbose: bool = False) -> str:
 
 
 def markdown(report: Report) -> str:
-    blocks = ["# DLPack compatibility matrix", f"Made by `dlbridge matrix`. {_versions(report)}"]
+    blocks = ["# DLPack compatibility matrix"]
+    blocks.append(f"Made by `dlbridge matrix`. {_literal(_versions(report))}")
     blocks += [_piped(_totals(report)), f"Entries count cases: {_LEGEND}."]
     for title, rows in _grids(report, _tally):
-        blocks += [f"## {title.capitalize()}", *([_piped(rows)] if rows else [])]
+        blocks += [f"## {_literal(title.capitalize())}", *([_piped(rows)] if rows else [])]
     # Indented, so that no message is read as markup.
-    faults = "\n".join(f"    {fault}" for fault in report.faults)
+    faults = "\n".join("    " + " ".join(fault.split()) for fault in report.faults)
     blocks.append(f"Faults of dlbridge:\n\n{faults}" if faults else "Faults of dlbridge: none.")
     return "\n\n".join(blocks) + "\n"
 
@@ -120,7 +131,7 @@ def comparison(old: Report, new: Report) -> str:
     ]
     found = sorted(changes(old, new), key=lambda change: change.is_regression)
     lines += [f"{'regressed' if c.is_regression else 'changed'}: {c}" for c in found]
-    common = sum(key in old.cells for key in new.cells)
+    common = len(comparable(old, new))
     worse = sum(change.is_regression for change in found)
     return "\n".join(
         [*lines, f"Cells in both runs: {common:,}. Changes: {len(found)}. Regressions: {worse}."]

@@ -19,7 +19,6 @@ from .rules import (
     LAYOUTS,
     METHOD,
     SPEC,
-    Broken,
     Declined,
     NotRun,
     Rules,
@@ -71,7 +70,7 @@ def _refusal(importer: Subject, offer: Offer) -> type[Exception] | None:
     return None
 
 
-def _require_released(offer: Offer) -> None:
+def _require_released(offer: Offer, situation: str = "") -> None:
     """Some libraries let go later, on a thread of their own or at a collection."""
     for pause in _PAUSES:
         if offer.releases >= len(offer.capsules):
@@ -79,7 +78,7 @@ def _require_released(offer: Offer) -> None:
         gc.collect()
         time.sleep(pause)
     counts = f"{offer.releases} times for {len(offer.capsules)} capsule(s)"
-    require(offer.releases == len(offer.capsules), f"the deleter ran {counts}")
+    require(offer.releases == len(offer.capsules), f"the deleter ran {counts}{situation}")
 
 
 def _only_versioned(importer: Subject) -> None:
@@ -197,6 +196,13 @@ def _deleter(importer: Subject) -> None:
     offer = Offer(sample())
     importer(offer)
     _require_released(offer)
+    twice = Offer(sample())
+    both = [importer(twice), importer(twice)]
+    del both
+    _require_released(twice, " of the same memory")
+    bare = Offer(sample(), manager_ctx=None)
+    importer(bare)
+    _require_released(bare, " with a NULL manager_ctx")
 
 
 @RULES.add("must", HEADER, "The deleter may be NULL.")
@@ -244,10 +250,11 @@ def _unknown_dtype(importer: Subject) -> None:
         except Exception:
             continue
         try:
-            dtype = _read(y).dtype
+            arrived = _read(y)
         except Exception:
             continue  # it carries the dtype without reading it
-        raise Broken(f"a dtype with {fields} was read as {dtype}")
+        has_lanes_as_axis = arrived.shape == (8, fields.get("lanes"))
+        require(has_lanes_as_axis, f"a dtype with {fields} was read as {arrived.dtype}")
 
 
 @RULES.add("should", SPEC, "A device that the consumer does not support raises BufferError.")

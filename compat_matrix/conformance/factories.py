@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..cases import CASES
 from ..errors import in_words
 from .rules import DTYPES, LAYOUTS, NotRun, Subject, sample
 
@@ -18,12 +19,20 @@ def _own(x: Any, name: str) -> Any:
     return found() if callable(found) else found
 
 
+def dtype_name(x: Any) -> str:
+    """The dtype that an array says it has, in NumPy's spelling if the library's is like it."""
+    own = getattr(x, "dtype", None)
+    return str(getattr(own, "name", own)).rpartition(".")[2].lower()
+
+
 def _change(factory: Subject, array: Any, x: Any) -> str:
     """How `x` differs from the array that it was made of, as far as can be seen without DLPack."""
     with suppress(Exception):
         if (shape := tuple(_own(x, "shape"))) != array.shape:
             return f"the factory changed the shape {array.shape} to {shape}"
-    if array.size <= _FEW and array.dtype.kind in "biufc" and array.dtype.isnative:
+    if (dtype := dtype_name(x)) in CASES and dtype not in DTYPES:  # narrowing is allowed
+        return f"the factory changed {array.dtype} to {dtype}"
+    if array.size <= _FEW and array.dtype.kind in "biufc":
         with suppress(Exception):
             twin = factory(array)  # reading an array can change how it is exported
             values = np.array(_own(twin, "numpy" if hasattr(twin, "numpy") else "tolist"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import mmap
-import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import numpy as np
 from ..errors import in_words
 from . import abi
 from .abi import Export
+from .factories import dtype_name
 from .rules import (
     DTYPES,
     HEADER,
@@ -102,22 +102,21 @@ def _device(factory: Subject) -> None:
     x = factory(sample())
     said, actual = x.__dlpack_device__(), export(x).device
     require(isinstance(said, tuple) and len(said) == 2, f"it gave {said!r}, which is no pair")
-    numbers = tuple(operator.index(getattr(number, "value", number)) for number in said)
+    numbers = tuple(getattr(number, "value", number) for number in said)
     require(numbers == actual, f"it gave {numbers}, and the capsule says {actual}")
 
 
 @RULES.add("must", HEADER, "The struct describes the array's dtype and values.")
 def _values(factory: Subject) -> None:
-    def attempt(array: Any) -> tuple[Any, Export]:
+    def attempt(array: Any) -> tuple[str, Export]:
         x = factory(array)
-        return getattr(x, "dtype", None), export(x)
+        return dtype_name(x), export(x)
 
     with needed_by_other_rules():
         require_values("float32", sample(), export(factory(sample())).values())
-    for name, sent, (own, exported) in each(DTYPES, attempt):
+    for name, sent, (stated, exported) in each(DTYPES, attempt):
         arrived = exported.values()
-        stated = str(getattr(own, "name", own)).rpartition(".")[2]  # the factory may have narrowed
-        dtype = stated if stated in DTYPES else name
+        dtype = stated if stated in DTYPES else name  # the factory may have narrowed it
         require(arrived.dtype == dtype, f"an array of {dtype} is exported as {arrived.dtype}")
         require_values(name, sent, arrived)
 

@@ -79,7 +79,7 @@ class fresh_capsule(Sound):
 
 
 def byte_order(array):
-    return array.view(array.dtype.newbyteorder("="))
+    return Sound(array.view(array.dtype.newbyteorder("=")))
 
 
 class buffer_error(Sound):

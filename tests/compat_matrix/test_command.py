@@ -1,7 +1,9 @@
 import json
 
 import pytest
-from dlbridge.compat_matrix.report import Change, Key, Outcome, load
+from dlbridge.compat_matrix import text
+from dlbridge.compat_matrix.report import Cell, Change, Key, Outcome, Report, load
+from markdown_it import MarkdownIt
 
 from dlbridge.cli import main
 from tests.support import ROOT
@@ -32,7 +34,28 @@ def test_compare_with_a_stored_run(capsys):
 
 def test_comparing_nothing_is_no_pass(capsys):
     assert main([*SMALL[:-4], "--case", "int8", "--compare", str(STORED)]) == 2
-    assert "has none of these cells" in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert "no cell in common" in err and "Regressions: 0" not in out
+
+
+def test_cells_that_were_not_run_are_not_in_common(tmp_path, capsys):
+    stored = json.loads(STORED.read_text())
+    for cell in stored["cells"]:
+        cell["native"]["verdict"] = cell["dlbridge"]["verdict"] = "not run"
+    (tmp_path / "old.json").write_text(json.dumps(stored))
+    assert main([*SMALL, "--compare", str(tmp_path / "old.json")]) == 2
+    assert "no cell in common" in capsys.readouterr().err
+
+
+def test_versions_and_messages_stay_text_in_markdown():
+    markup, wrong = "<b>*a*|[b](c)\n\n# d", Outcome("wrong")
+    cells = {Key("arrays", markup, "numpy", "int8", "cpu"): Cell(wrong, wrong, markup)}
+    page = text.markdown(Report(markup, {"numpy": markup}, cells))
+    tokens = MarkdownIt("commonmark").enable("table").parse(page)
+    pieces = [piece for token in tokens for piece in token.children or [token]]
+    shown = [piece for piece in pieces if "<b>*a*|[b](c) # d" in piece.content]
+    assert [piece.type for piece in shown] == ["text", "text", "text", "code_block"]
+    assert not {"html_inline", "link_open", "em_open"} & {piece.type for piece in pieces}
 
 
 def test_a_regression_exits_1(tmp_path, capsys):

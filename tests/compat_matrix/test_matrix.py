@@ -1,4 +1,4 @@
-"""The whole matrix, once, over every installed library."""
+"""The whole matrix, once."""
 
 import json
 import os
@@ -8,8 +8,9 @@ import sys
 from collections import Counter
 from importlib.metadata import version
 
+import numpy as np
 import pytest
-from dlbridge.compat_matrix import gradients
+from dlbridge.compat_matrix import gradients, text
 from dlbridge.compat_matrix.cases import CASES, STANDARD
 from dlbridge.compat_matrix.libraries import LIBRARIES
 from dlbridge.compat_matrix.report import Key, load
@@ -19,10 +20,12 @@ from packaging.version import Version
 from dlbridge.dtypes import BY_NAME
 from tests.support import cuda, run_python
 
-ON_CPU = [name for name, library in LIBRARIES.items() if "cpu" in library.makes]
+USUAL = [name for name in LIBRARIES if name not in ("warp", "onnxruntime", "paddle")]
+"""./scripts/matrix runs the other three too."""
+ON_CPU = [name for name in USUAL if "cpu" in LIBRARIES[name].makes]
 STRIDED = {"stepped", "reversed", "broadcast"}
 PERMUTED = {"transposed", "channels-last"}
-JAX_IS_OLD = Version(version("jax")) < Version("0.10")
+JAX_IS_OLD = Version(version("jax")) < Version("0.11.2")
 PROTECTED = {"read-only", "broadcast"}  # NumPy makes both read-only
 MAY_COPY = {
     "numpy": set(),
@@ -42,7 +45,8 @@ MAY_COPY = {
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("matrix")
     command = [sys.executable, "-m", "dlbridge", "matrix", "--json", folder / "matrix.json"]
-    command += ["--timeout", "120"]
+    command += ["--timeout", "120", "--producer", ",".join(USUAL)]
+    command += ["--consumer", ",".join(name for name in USUAL if LIBRARIES[name].takes)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     return done, load(folder / "matrix.json")
 
@@ -102,6 +106,21 @@ def test_known_traps_are_seen(cells, key, native, reasons):
     assert (cell.dlbridge.verdict, cell.dlbridge.reasons) == ("copied", reasons)
 
 
+def test_a_result_is_moved_as_well_as_read(cells):
+    """Before 0.11.2, JAX imports a transposed array correctly and loses its layout in a move."""
+    native = cells["numpy", "jax", "transposed"].native
+    assert native.verdict == ("wrong" if JAX_IS_OLD else "shared")
+
+
+@pytest.mark.parametrize("name", [name for name in ON_CPU if LIBRARIES[name].again])
+def test_each_way_to_copy_or_move_works(name):
+    """One that fails on the library's own array is left out of the matrix without a word."""
+    library, names = LIBRARIES[name], {"np": np, "a": np.arange(3, dtype="f4")}
+    exec(f"{library.imports}\n{library.makes['cpu']}\ny = x", names)
+    for use in library.again:
+        assert eval(library.reads, names | {"y": eval(use, names)}) == [0, 1, 2]
+
+
 def test_gradients_cross_in_twelve_directions(cells):
     for name in gradients.CASES:
         found = [cell for key, cell in cells.items() if key[2] == name]
@@ -115,6 +134,7 @@ def test_cuda_cells_on_the_stand_in_driver(tmp_path):
     command += ["--producer=dlbridge", "--consumer=numpy,dlbridge", "--device=cuda,cuda_host"]
     subprocess.run([*command, "--workers=1"], env=cuda.environment(), check=True)
     report = load(tmp_path / "matrix.json")
+    assert "## Arrays on cuda (simulated), natively" in text.markdown(report)
     found = {
         (k.device, k.consumer, c.dlbridge.verdict)
         for k, c in report.cells.items()
@@ -139,7 +159,7 @@ def test_a_script_stands_alone(way):
     script = script_for(Key("arrays", "pyarrow", "array-api-strict", "lifetime", "cpu"), way)
     environment = {**os.environ, "PYTHONWARNINGS": "ignore"}
     out = subprocess.check_output([sys.executable, "-c", str(script)], text=True, env=environment)
-    shared, arrived, expected = out.splitlines()
+    shared, *_, arrived, expected = out.splitlines()
     assert shared == "shared: True"
     assert json.loads(arrived[arrived.index("[") :]) == list(range(1, 4097))
     assert expected.endswith("4096.0]")

@@ -43,9 +43,21 @@ def outcomes(consumers, case, timeout=60):
 def test_native_verdicts():
     imports = "import os\nimport dlbridge as dl"
     entries = [replace(NUMPY, name=t, takes=t, imports=imports, target="np") for t in NATIVE]
-    cells = outcomes(entries, "lifetime")
+    cells = outcomes(entries, "float32")
     assert {name: cell.native.verdict for name, cell in cells.items()} == NATIVE
     assert {cell.dlbridge.verdict for cell in cells.values()} == {"shared"}
+
+
+def test_only_trouble_that_comes_from_the_crossing_counts():
+    entries = {
+        "moved wrongly": {"again": ("y if y.flags.c_contiguous else y.ravel('K').reshape(6, 4)",)},
+        "cannot move": {"again": ("y.nothing",)},
+        "cannot read": {"reads": "y.nothing"},
+    }
+    consumers = [replace(NUMPY, name=name, target="np", **how) for name, how in entries.items()]
+    cells = outcomes(consumers, "transposed").values()
+    assert [cell.dlbridge.verdict for cell in cells] == ["wrong", "shared", "not run"]
+    assert [cell.fault[:12] for cell in cells] == ["wrong: after", "", ""]
 
 
 def test_the_limit_is_for_a_cell_and_not_for_loading_its_library():
