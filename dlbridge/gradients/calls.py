@@ -91,7 +91,8 @@ class Call:
         """The callee's outputs, for operands of any framework that no autodiff is following."""
         self.check()
         program, callee = self.program, self.program.callee
-        homes = [sharing.device_of(x) for x in operands]
+        operands = sharing.as_tensors(operands)
+        homes = [x.device for x in operands]
         home = sharing.home_of(homes)
         device = None if home.type == "cpu" else home
         with callee.scope(operands), self._on(device):

@@ -88,6 +88,10 @@ class Model(Traceable):
         """The parameters in the form that the model's library takes back."""
         return parameters
 
+    def argument(self, x: Any) -> Any:
+        """One of the caller's arguments, as the model is to get it."""
+        return x
+
     def _no_key_error(self) -> GradientError:
         return GradientError(
             f"{self.__name__} draws random numbers, which torch.vmap forbids by default. Pass it "
@@ -134,6 +138,10 @@ class _Nnx(Model):
                 state[path] = leaf
         self.takes_key = any(role == "key" for _, role, _ in self._roles)
         return parameters, state
+
+    def argument(self, x: Any) -> Any:
+        """The model gets a copy of an `Rngs`, so the caller's own has to move on here."""
+        return x.fork() if _is_instance(x, "flax.nnx", "Rngs") else x
 
     @staticmethod
     def _leaves(model: Any) -> list[tuple[Path, Any, Any]]:

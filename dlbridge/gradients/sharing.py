@@ -27,6 +27,10 @@ def device_of(x: Any) -> Device:
     return tensor.device
 
 
+def as_tensors(arrays: Sequence[Any]) -> list[Tensor]:
+    return [x if type(x) is Tensor else to(x, "dlbridge") for x in arrays]
+
+
 def home_of(devices: Sequence[Device]) -> Device:
     """Where a call belongs: on its first operand's accelerator, or else on the host."""
     for device in devices:
@@ -42,7 +46,7 @@ def sent_home(x: Any, home: Device) -> Tensor:
     """
     tensor: Tensor = to(x, "dlbridge")
     device = tensor.device
-    if device != home and not device.type == home.type == "cpu":
+    if not device.type == home.type == "cpu" and device != home:
         tensor = to(tensor, "dlbridge", device=home)
     return tensor
 
@@ -73,11 +77,10 @@ def unaliased(results: Sequence[Any], operands: Sequence[Any], target: str) -> l
     caller takes them for new arrays: it would add to one gradient and change the other.
     """
     taken = _Taken()
-    for operand in operands:
-        taken.claim(to(operand, "dlbridge"))
+    for tensor in as_tensors(operands):
+        taken.claim(tensor)
     handed = []
-    for result in results:
-        tensor = to(result, "dlbridge")
+    for tensor in as_tensors(results):
         if taken.claim(tensor) and not _repeats(tensor):
             handed.append(to(tensor, target))
         else:

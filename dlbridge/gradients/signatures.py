@@ -55,6 +55,11 @@ def _holds_arrays(value: Any, depth: int = 3) -> bool:
     )
 
 
+def _few(specs: Sequence[Spec]) -> str:
+    shown = specs if len(specs) <= 6 else [*specs[:2], "...", *specs[-3:]]
+    return ", ".join(map(str, shown))
+
+
 class Signature:
     def __init__(
         self,
@@ -207,7 +212,7 @@ class Signature:
             raise
         except Exception as error:
             raise OutputError(
-                f"cannot infer the results of {self.title} for {list(operands)}: without real "
+                f"cannot infer the results of {self.title} for {_few(operands)}: without real "
                 f"data it raised {type_name(error)}: {error}\nIf it needs real data, describe "
                 "its results with dl.wrap(..., outputs=)."
             ) from error
@@ -239,10 +244,10 @@ class Signature:
     def warn_of_captured(self, parameters: Sequence[Any], advice: str) -> None:
         if not (parameters and self.warns):
             return
-        shown = ", ".join(str(shapes.spec_of(x)) for x in parameters[:4])
+        shown = _few([shapes.spec_of(x) for x in parameters])
         warnings.warn(
-            f"{self.title} uses trainable parameters that are not its arguments ({shown}"
-            f"{', ...' * (len(parameters) > 4)}). They will get no gradient. {advice}.",
+            f"{self.title} uses trainable parameters that are not its arguments ({shown}). They "
+            f"will get no gradient. {advice}.",
             CapturedParameterWarning,
             stacklevel=auditing.caller()[2],
         )

@@ -215,14 +215,15 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             return self._wrapped(parameters, *args, **kwargs)
         # The backward pass needs the state as it is now, and the buffers are about to change.
         buffers, is_repeat = [x.clone() for x in self._leaves(self._state)], False
-        is_model = isinstance(function, Model)
         key = _new_key() if buffers or getattr(function, "takes_key", True) else None
         if buffers and not (torch.compiler.is_compiling() or in_transform()):
             buffers, is_repeat = self._earlier.exchange(key, buffers)
         if key is not None and weights:
             key = key.to(weights[0].device)
         head = parameters, self._built(self._state, buffers.copy()), key
-        if is_model:
+        if isinstance(function, Model):
+            args = tuple([function.argument(x) for x in args])
+            kwargs = {name: function.argument(x) for name, x in kwargs.items()}
             result, updates = self._wrapped(*head, self.training, *args, **kwargs)
         else:
             result, updates = self._split(self._wrapped(*head, *args, **kwargs))

@@ -99,6 +99,20 @@ def test_nnx_with_batch_norm_and_dropout():
     assert_close(other(BATCHES[0]), model(BATCHES[0]))
 
 
+def test_nnx_model_that_branches_on_values_and_takes_rngs():
+    class Branching(nnx.Module):
+        def __init__(self):
+            self.scale = nnx.Param(jnp.ones(()))
+
+        def __call__(self, x, rngs):
+            return self.scale * jax.random.uniform(rngs.noise()) if x.sum() > 0 else -self.scale
+
+    layer, rngs = dl.as_module(Branching()), nnx.Rngs(noise=0)
+    first, second, third = (layer(torch.tensor(x), rngs=rngs) for x in (1.0, 1.0, -1.0))
+    (first + third).backward()
+    assert first != second and layer.scale.grad == first - 1
+
+
 def test_state_of_nnx_split_has_parameters():
     model = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     graph, state = nnx.split(model)

@@ -112,6 +112,17 @@ def test_checkpoint_finds_the_weights_of_a_pytorch_caller(reentrant):
     assert not any(p.grad is not None for p in module.parameters())
 
 
+@transforms
+def test_module_that_makes_another_in_each_call(grad):
+    class Scored(nn.Linear):
+        def forward(self, x):
+            return nn.MSELoss()(super().forward(x), x)
+
+    _, apply, parameters, twin = with_twin(lambda: Scored(3, 3))
+    twin(torch.tensor(X)).backward()
+    assert_close(grad(lambda p: apply(p, X))(parameters), gradients_of(twin))
+
+
 def test_checkpoint_at_second_order():
     def curvature(make):
         _, apply, parameters, _ = with_twin(make)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -119,8 +120,8 @@ def _addresses(tensors: Sequence[Tensor]) -> list[int]:
     return [x.data_ptr for x in tensors]
 
 
-def _bytes(x: Any) -> bytes:
-    with auditing.paused():
+def _bytes(x: Tensor) -> bytes:
+    with auditing.paused() if x.device.type != "cpu" else nullcontext():
         return bytes(to(x, "numpy").tobytes())
 
 
@@ -197,8 +198,8 @@ def on_one_device(call: Call, avals: Sequence[Any], on_gpu: bool) -> Callable[..
     return partial(io_callback if call.may_draw else jax.pure_callback, run, results)
 
 
-def _fill(buffer: Any, source: Any) -> None:
-    destination, tensor = to(buffer, "dlbridge"), to(source, "dlbridge")
+def _fill(buffer: Any, tensor: Tensor) -> None:
+    destination = to(buffer, "dlbridge")
     on_host = destination.device.type == tensor.device.type == "cpu"
     if on_host and destination.dtype is tensor.dtype:
         _capsule.copy(destination, tensor)

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
 
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # it has moved
+_NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
 def is_inexact(x: Any) -> bool:
@@ -86,6 +87,23 @@ def _compiles(program: Program) -> bool:
         function = signature.options.function
         signature.notes["jitted"] = isinstance(function, (Traceable, jax.stages.Wrapped))
     return bool(signature.compiles and signature.notes["jitted"])
+
+
+def _call(
+    program: Program, action: Callable[..., Any], fixed: Any, constants: Arrays, operands: Arrays
+) -> Any:
+    """`action`, compiled if it may be. A model was never jitted by the user, so it may turn out to
+    look at values, and is then run op by op."""
+    if _compiles(program):
+        if (key := (action, fixed)) not in program.notes:
+            program.notes[key] = jax.jit(partial(action, program, *fixed))
+        try:
+            return program.notes[key](constants, *operands)
+        except _NEEDS_VALUES:
+            if not isinstance(program.signature.options.function, Traceable):
+                raise
+            program.signature.notes["jitted"] = False
+    return action(program, *fixed, constants, *operands)
 
 
 def _evaluate(program: Program, constants: Arrays, *operands: Any) -> Any:
@@ -189,21 +207,14 @@ class JaxCallee(Callee):
                 return scope
         return nullcontext()
 
-    def _prepared(self, program: Program, function: Callable[..., Any], *arguments: Any) -> Any:
-        key = function, arguments
-        if key not in program.notes:
-            bound = partial(function, program, *arguments)
-            program.notes[key] = jax.jit(bound) if _compiles(program) else bound
-        return program.notes[key]
-
     def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
         # Dispatch is asynchronous, and the caller may write to the operands once this returns.
         # Reading the outputs, as every caller does next, waits for them.
-        outputs, structure = self._prepared(program, _evaluate)(constants, *operands)
+        outputs, structure = _call(program, _evaluate, (), constants, operands)
         return outputs, structure.value
 
     def keep(self, program: Program, constants: Arrays, operands: Arrays, wrt: Places) -> Recorded:
-        outputs, own, plan = self._prepared(program, _linearize, wrt)(constants, *operands)
+        outputs, own, plan = _call(program, _linearize, (wrt,), constants, operands)
         compiles = _compiles(program)
         if not compiles:  # one computation for each residual, which reading does not wait for
             jax.block_until_ready(own)
@@ -266,7 +277,7 @@ class JaxCallee(Callee):
     ) -> Description:
         try:
             return self._trace(signature, constants, operands)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at values
+        except _NEEDS_VALUES:
             return super().probe(signature, constants, operands)
 
     def _trace(

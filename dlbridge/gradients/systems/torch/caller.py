@@ -64,7 +64,7 @@ def _forward(call: Call, run_info: RunInfo, operands: Arrays) -> tuple[Any, ...]
         from dlbridge.gradients.systems.torch.custom_op import staged
 
         return staged(call, operands)
-    tensors = [_readable(x) for x in operands]
+    tensors = sharing.as_tensors([_readable(x) for x in operands])
     with turns.given_up():
         return tuple(sharing.unaliased(call.run(tensors, run_info), tensors, "torch"))
 
@@ -153,7 +153,7 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     else:
         if any(kept.pullback.reads(index) for index in _overwritten(ctx, kept)):
             raise overwritten_error(ctx.call, "a result")
-        seeds = [_readable(x) for x in seeds]
+        seeds = sharing.as_tensors([_readable(x) for x in seeds])
         with turns.given_up():
             pulled = ctx.call.pull(kept.pullback, of, seeds)
             gradients = sharing.unaliased(pulled, [*seeds, *[x for x, _ in kept.watched]], "torch")

@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.overrides import has_torch_function as _has_mode
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import to
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import FallBackToLoop
+from dlbridge.gradients.systems.self_tests import alone
 from dlbridge.gradients.systems.torch import modules, private, turns
 from dlbridge.gradients.systems.torch.modules import SavedBuffer
 
@@ -37,6 +39,7 @@ _SNAPSHOT_BYTES = 32 << 20
 """Nothing tells when a backward pass can no longer come, so old buffers are kept up to a limit.
 A replay of an older call reads today's, and is refused if that changes its results."""
 
+_CPU, _PLAIN = torch.device("cpu"), alone(lambda: torch.empty(0, device="cpu"))
 _runs = itertools.count(1)
 
 
@@ -48,7 +51,7 @@ def generator_state() -> bytes:
         states = [torch.default_generator.get_state()]
         if _CUDA_BYTES and torch.cuda.is_initialized():
             states.append(torch.cuda.get_rng_state())
-    joined = b"".join([to(state, "numpy").tobytes() for state in states])
+        joined = b"".join([state.numpy().tobytes() for state in states])
     return joined.ljust(_CPU_BYTES + _CUDA_BYTES, b"\0")
 
 
@@ -89,7 +92,8 @@ class Settings(NamedTuple):
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             for kind in _AUTOCAST_DEVICES
         ]
-        return cls(tuple(autocast), torch.get_default_device())
+        # A default device is a function mode, and asking for the device is slow.
+        return cls(tuple(autocast), torch.get_default_device() if _has_mode((_PLAIN,)) else _CPU)
 
     def applied(self) -> AbstractContextManager[Any]:
         now = Settings.current()
@@ -130,13 +134,14 @@ class Moment:
 
     @contextmanager
     def modules_restored(self) -> Iterator[None]:
-        now = modules.modes_of(self.modules)
-        modules.set_modes(self.modules, self.modes)
+        known = list(self.modules)  # a first run may meet more
+        now = modules.modes_of(known)
+        modules.set_modes(known, self.modes)
         try:
             with modules.substituted(self.buffers):
                 yield
         finally:
-            modules.set_modes(self.modules, now)
+            modules.set_modes(known, now)
 
     def around(self, backward: Callable[[], Any]) -> Any:
         with self.modules_restored():
