@@ -31,7 +31,7 @@ class _Captures(scope.Interceptor):
         if any(recorder.follows(x) for recorder in self.recorders):
             raise GradientError(
                 f"{self.name} has a custom gradient, and uses a {type(x).__name__} ({describe(x)}) "
-                "that is being differentiated and is none of its positional arguments. Pass it as "
+                "that is being differentiated but is not a positional argument. Pass it as "
                 "one, or use dl.stop_gradient on it."
             )
 

@@ -114,7 +114,7 @@ def _drop(owner: weakref.ref[_Accumulator], name: int, _: object) -> None:
 
 
 class ForwardAccumulator:
-    """Carries tangents along with the ops of a `with` block: a Jacobian-vector product.
+    """Forward-mode autodiff: computes a tangent for the result of each op in a `with` block.
 
     `primals` is a tensor or a container of them, and `tangents` is nested alike. Nothing is
     recorded, so memory does not grow with the number of ops.

@@ -155,7 +155,7 @@ class Mutations:
                 return whole
             if not self._is_leaf(place) and region.has_changed(x, place, self._owner.record):
                 raise GradientError(
-                    f"cannot give the gradient by {describe(x)}: parts of it were assigned to "
+                    f"cannot compute the gradient for {describe(x)}: parts of it were assigned to "
                     "while the tape recorded. Make a copy after the last assignment, compute with "
                     "that, and ask for its gradient."
                 )
@@ -189,7 +189,7 @@ class Mutations:
         place, regions = place_of(target), self._regions_of(target)
         if self._is_leaf(place):
             return (
-                "the target shares memory with a tensor that is being differentiated by. Write to "
+                "the target shares memory with an input of the differentiation. Write to "
                 "a copy: xp.asarray(x, copy=True)"
             )
         if self._is_apart(target):

@@ -57,7 +57,9 @@ class Recorder(scope.Interceptor):
 
     def open(self) -> None:
         if self.is_open:
-            raise GradientError(f"this {self.title} is recording already. Make another.")
+            raise GradientError(
+                f"this {self.title} is recording already. Create a new one for a nested block."
+            )
         self.is_open, self.opened_at = True, tick()
         scope.join(self)
         writes.watch(self.mutations)
@@ -122,7 +124,7 @@ class Recorder(scope.Interceptor):
     def check_export(self, x: Tensor) -> None:
         if self.follows(x):
             raise CutGradientError(
-                f"cannot hand out {describe(x)}: a {self.title} is recording it, and its "
+                f"cannot export {describe(x)}: a {self.title} is recording it, and its "
                 "gradient would be cut. Use dl.wrap to carry gradients into another framework, "
                 "xp.astype or .to_device to convert it, xp.stack to join several, or pass "
                 "dl.stop_gradient(x)."

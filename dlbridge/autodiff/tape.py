@@ -248,8 +248,8 @@ class _Tape(recording.Recorder):
     def check_not_consumed(self) -> None:
         if self._subscription is None:
             raise GradientError(
-                "this tape has given its gradient, and has freed its record. To ask more than "
-                "once, make it with persistent=True."
+                "gradient() was already called on this tape, which freed its record. To call it "
+                "more than once, create the tape with persistent=True."
             )
 
     def sweep(self, seeds: list[Seed], sources: list[Tensor]) -> list[Tensor | None]:
@@ -298,7 +298,7 @@ class GradientTape:
         self._recorder.close()
 
     def watch(self, tensors: Any) -> None:
-        """Follows a tensor, or a container of them, from now on."""
+        """Starts recording the ops on a tensor, or on each tensor of a container."""
         self._recorder.check_not_consumed()
         for x in trees.flatten(tensors)[0]:
             self._recorder.watch(recording.differentiable(x, "what a tape watches"))
@@ -306,7 +306,7 @@ class GradientTape:
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, *, unconnected: str = "none"
     ) -> Any:
-        """The gradient of `target` by each of `sources`, nested as they are.
+        """The gradient of `target` with respect to each of `sources`, nested as they are.
 
         target: a tensor, or a container of them. All its elements are summed.
         output_gradients: weights for that sum, nested like `target`.

@@ -25,7 +25,7 @@ def _fresh(tree: Any) -> tuple[Any, list[Tensor]]:
     """The tree around new views, and those. Being new, they cannot be confused with a use of the
     same tensor in another argument, in a closure or in an outer derivative."""
     leaves, structure = trees.flatten(tree)
-    role = "an argument to differentiate by"
+    role = "an argument that gets a gradient"
     views = [
         None if x is None else ops.identity(recording.differentiable(as_tensor(x), role))
         for x in leaves
@@ -85,7 +85,7 @@ def value_and_grad(
         places = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
         if len(set(places)) != len(numbers):
             raise ArgumentError(
-                f"argnums={argnums} must name different ones of the {len(args)} positional "
+                f"argnums={argnums} must be distinct indices of the {len(args)} positional "
                 "arguments."
             )
         chosen, sources = _fresh(tuple(args[n] for n in places))
@@ -98,7 +98,7 @@ def value_and_grad(
         if not recording.varies(value) or value.ndim or is_complex(value):
             found = describe(value) if isinstance(value, Tensor) else a_type(value)
             raise ArgumentTypeError(
-                f"a gradient needs a real floating result with no axes, not {found}. Reduce it "
+                f"grad needs the function to return a real floating scalar, not {found}. Reduce it "
                 "with xp.sum, or use dl.vjp."
             )
         gradients = _like(chosen, tape.gradient(value, sources, unconnected="zero"))
@@ -108,9 +108,9 @@ def value_and_grad(
 
 
 def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """Make the function that gives the gradient of `fun`, whose result is one real number.
+    """Make a function that returns the gradient of `fun`, which must return a real scalar.
 
-    argnums: the positional arguments to differentiate by. Each may be a container.
+    argnums: which positional arguments get a gradient. Each may be a container.
     has_aux: `fun` returns `(value, aux)`, and the new function `(gradient, aux)`.
 
     >>> dl.grad(dl.grad(lambda x: x**3))(2.0)
@@ -127,7 +127,7 @@ def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False)
 
 
 def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`(result, pull_back)`, and `aux` after them with `has_aux`.
+    """Reverse mode: returns `(result, pull_back)`, or with `has_aux`, `(result, pull_back, aux)`.
 
     `pull_back` takes cotangents nested like the result, and gives a tuple with the gradient of each
     primal. It can be called many times.
@@ -156,7 +156,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 def jvp(
     fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """`(result, its tangents)`, and `aux` after them with `has_aux`.
+    """Forward mode: returns `(result, tangents)`, or with `has_aux`, `(result, tangents, aux)`.
 
     >>> dl.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))
     (Tensor(6., dtype=float64), Tensor(3., dtype=float64))

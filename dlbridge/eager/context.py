@@ -30,7 +30,7 @@ class Context:
     asynchronous: ops return at once, and run in order on a worker thread.
     in_flight: how many may be queued or running before the caller has to wait.
 
-    What is left out is as in the enclosing context: at first "cpu", "explicit" and synchronous.
+    Omitted arguments come from the enclosing context, or are "cpu", "explicit" and synchronous.
 
     >>> with dl.Context(device="cpu:1", asynchronous=True):
     ...     y = dl.ops.ones(2) + 1
@@ -95,7 +95,7 @@ class Context:
                 queue.failure.throw()
 
     def clear_error(self) -> None:
-        """Waits for the ops queued so far, and forgets their error. Their results stay poisoned."""
+        """Waits for the ops queued so far, and clears their error. Their results keep it."""
         if (queue := self._own_queue()) is not None:
             queue.executor.drain()
             queue.failure = None

@@ -219,4 +219,4 @@ def run_kernel(op: Row, operands: tuple[Any, ...], params: dict[str, Any], devic
             return result
         for x in operands:
             wait_for_memory(x)
-    raise failure(TypeError("an operand has no values here."), op.name, operands, params)
+    raise failure(TypeError("an operand has no data on this machine."), op.name, operands, params)

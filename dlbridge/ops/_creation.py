@@ -35,7 +35,7 @@ def _arange_rule(start: Any, stop: Any, step: Any, dtype: Any) -> Any:
 
 def _shaped(shape: tuple[int, ...], dtype: Any, **_: Any) -> Any:
     if any(n < 0 for n in shape):
-        raise ValueError("an extent cannot be negative")
+        raise ValueError("a size cannot be negative")
     return shape, dtype
 
 

@@ -32,7 +32,7 @@ def register_op(
     rule: `rule(*operands, **params)` gives `(shape, dtype)`, or a list of them for several
         results. Without one the op cannot be traced, and is not queued.
     vjp, jvp: as for `register_gradient`. Without them, differentiating the op is an error.
-    constant: the derivative is zero, as that of a comparison is.
+    constant: declares the derivative to be zero, as for a comparison.
 
     >>> softplus = dl.register_op(
     ...     "softplus",

@@ -140,7 +140,7 @@ def identity(x: Any, /) -> Tensor:
 
 
 def stop_gradient(x: Any, /) -> Tensor:
-    """A new tensor on the same memory, which autodiff takes for a constant.
+    """A view that autodiff treats as a constant, like PyTorch's `detach`.
 
     >>> dl.grad(lambda x: x * dl.stop_gradient(x))(3.0)
     Tensor(3., dtype=float64)
@@ -203,7 +203,7 @@ def moveaxis(x: Any, source: Axes, destination: Axes, /) -> Tensor:
 
 
 def expand_dims(x: Any, /, axis: Axes = 0) -> Tensor:
-    """A view with new axes of extent one.
+    """A view with new axes of size 1.
 
     >>> dl.ops.expand_dims(dl.ops.zeros(3), axis=(0, -1)).shape
     (1, 3, 1)
@@ -215,7 +215,7 @@ def expand_dims(x: Any, /, axis: Axes = 0) -> Tensor:
 
 
 def squeeze(x: Any, /, axis: Axes) -> Tensor:
-    """A view without some axes of extent one.
+    """A view without some axes of size 1.
 
     >>> dl.ops.squeeze(dl.ops.zeros((1, 3)), axis=0).shape
     (3,)
@@ -223,7 +223,7 @@ def squeeze(x: Any, /, axis: Axes) -> Tensor:
     x = as_tensor(x)
     axes = axes_of(x, axis, "squeeze")
     if any(x.shape[i] != 1 for i in axes):
-        raise refusal("squeeze", (x,), f"axis {axis} is not of extent one")
+        raise refusal("squeeze", (x,), f"axis {axis} does not have size 1")
     return _reshape(x, shape=tuple(n for i, n in enumerate(x.shape) if i not in axes))
 
 

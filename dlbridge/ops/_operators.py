@@ -142,7 +142,9 @@ def _item(x: Tensor) -> Any:
 def _number(kind: Callable[[Any], Any]) -> Callable[[Tensor], Any]:
     def convert(x: Tensor) -> Any:
         if x.ndim:
-            raise like(TypeError(), f"{describe(x)} has axes, and so is no number. Use .item().")
+            raise like(
+                TypeError(), f"{describe(x)} is not a scalar. Use .item() if it has one element."
+            )
         return kind(_item(x))
 
     return convert
@@ -156,7 +158,9 @@ def _index(value: Any) -> int:
 
 def _length(x: Tensor) -> int:
     if not x.ndim:
-        raise like(TypeError(), f"{describe(x)} has no axes, and so neither a length nor items.")
+        raise like(
+            TypeError(), f"{describe(x)} has no axes, so it has no len() and cannot be iterated."
+        )
     return operator.index(x.shape[0])
 
 

@@ -91,7 +91,7 @@ def axis_of(x: Any, axis: Any, name: str, ndim: int | None = None) -> int:
     try:
         index = operator.index(axis)
     except TypeError as error:
-        raise like(error, f"{name}({describe(x)}): the axis {axis!r} is no integer.") from None
+        raise like(error, f"{name}({describe(x)}): the axis {axis!r} is not an integer.") from None
     if not -ndim <= index < ndim:
         message = f"{name}({describe(x)}): there is no axis {axis} among {ndim}."
         raise like(np.exceptions.AxisError(index, ndim), message)
@@ -106,7 +106,7 @@ def axes_of(x: Any, axis: Any, name: str, ndim: int | None = None) -> tuple[int,
         return (axis_of(x, axis, name, ndim),)
     axes = tuple(axis_of(x, each, name, ndim) for each in axis)
     if len(set(axes)) != len(axes):
-        raise refusal(name, (x,), f"the axes {axis} name one twice")
+        raise refusal(name, (x,), f"the axes {axis} contain a duplicate")
     return axes
 
 

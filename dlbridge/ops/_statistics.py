@@ -277,7 +277,7 @@ def argmin(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Ten
 def _accumulate(op: Op, x: Any, axis: int | None, dtype: object, initial: int | None) -> Tensor:
     x = as_tensor(x)
     if axis is None and x.ndim > 1:
-        raise refusal(op.name, (x,), "say along which axis")
+        raise refusal(op.name, (x,), "an array with several axes needs axis=")
     x = x if x.ndim else reshape(x, 1)
     axis = axis_of(x, axis or 0, op.name)
     result = _run(op, x, axis=axis, dtype=_numpy(dtype))

@@ -60,7 +60,7 @@ variables = _Registry()
 
 
 class Variable(Tensor):
-    """A tensor that every tape watches, and that a traced function reads anew at each call.
+    """A tensor for values that change. Tapes watch it, and a traced function reads it at each call.
 
     It shares the memory of `value`, so updates reach the framework that owns it. Memory that must
     not be written to is copied, as is any with `copy=True`.
@@ -86,7 +86,9 @@ class Variable(Tensor):
         trainable: bool = True,
     ) -> Self:
         if any(member.rank == scope.STAGING for member in scope.active()):
-            raise TraceError("a replay would not make a new Variable. Make it before the trace.")
+            raise TraceError(
+                "a traced function cannot create a Variable. Create it before the trace."
+            )
         with scope.Using(None):
             tensor = _creation.asarray(value, dtype=dtype, device=device, copy=copy)
         if isinstance(tensor, Proxy):
@@ -112,7 +114,9 @@ class Variable(Tensor):
             return value
         tensor = as_tensor(value, self.device)
         if tensor.ndim and tensor.shape != self.shape:
-            raise refusal(name, (self, tensor), "the value needs the variable's shape, or no axes")
+            raise refusal(
+                name, (self, tensor), "the value must be a scalar or have the variable's shape"
+            )
         return tensor
 
     def assign(self, value: Any) -> Self:

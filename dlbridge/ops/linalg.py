@@ -83,7 +83,7 @@ def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
 
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
-    """The cross product along an axis of extent 3.
+    """The cross product along an axis of size 3.
 
     >>> dl.ops.linalg.cross(np.array([1, 0, 0]), np.array([0, 1, 0]))
     Tensor([0, 0, 1], dtype=int64)

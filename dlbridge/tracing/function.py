@@ -65,7 +65,9 @@ def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
             signature.append(Spec(tuple(x.shape), parse_dtype(x.dtype), HOST))
     if len(backends) > 1:
         names = " and ".join(sorted(backend.name for backend in backends))
-        raise TraceError(f"a graph replays in one framework, not in {names}. Use dl.to on some.")
+        raise TraceError(
+            f"a graph replays in one framework, not in {names}. Convert them with dl.to."
+        )
     return _Call(leaves, structure, signature, arrays, backends.pop() if backends else None)
 
 
@@ -161,8 +163,8 @@ class TracedFunction:
 def trace(function: Callable[..., Any] | None = None, *, cache_size: int = 64) -> Any:
     """Make a function that records `function` as a graph, and from then on replays that.
 
-    There is a graph for each combination of shapes, dtypes, devices and other arguments, of which
-    the `cache_size` last used are kept. Variables are read at each replay; other tensors that the
+    There is one graph for each combination of shapes, dtypes, devices and other arguments. The
+    `cache_size` most recent are kept. Variables are read at each replay; other tensors that the
     function captures are constants. Called with PyTorch, JAX or CuPy arrays, the graph replays in
     that framework's own ops.
 

@@ -47,7 +47,7 @@ def _refuse(x: Any, purpose: str) -> None:
     raise TraceError(
         f"{x._tracer.name} is being traced, so {describe(x)} has no values: it cannot be branched "
         "on, turned into a number or handed to another library. Choose with xp.where, or pass the "
-        "value as a Python number, for which the function is traced anew."
+        "value as a Python number, so that each value gets its own trace."
     )
 
 

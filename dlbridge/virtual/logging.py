@@ -48,4 +48,4 @@ class LoggingHandler:
         return result
 
     def delete(self, value: Tensor) -> None:
-        """A Tensor frees itself."""
+        """Does nothing, because a Tensor frees its own memory."""

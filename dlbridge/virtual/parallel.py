@@ -37,7 +37,7 @@ class _Parts(NamedTuple):
 def _bundle(parts: Sequence[Any]) -> _Parts:
     if len({(x.ndim, x.dtype) for x in parts}) > 1:
         raise ArgumentError(
-            "components may differ in their extents, but not in dtype or in the number of axes, "
+            "components may differ in size, but not in dtype or in the number of axes, "
             f"as {', '.join(map(describe, parts))} do."
         )
     return _Parts(tuple(parts), ragged.merge_shapes([x.shape for x in parts]), parts[0].dtype)

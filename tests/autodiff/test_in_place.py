@@ -227,7 +227,7 @@ def test_an_argument_is_never_written_to(mode):
 
     assert derivative(mode, shifted) == (2 * X + 2).tolist()
     assert dl.grad(lambda x: dl.grad(shifted)(x) * x)(3.0).item() == 14
-    with pytest.raises(RuntimeError, match="being differentiated by. Write to a copy"):
+    with pytest.raises(RuntimeError, match="input of the differentiation. Write to a copy"):
         derivative(mode, lambda x: x[1:].__setitem__(0, 0))
     with pytest.raises(RuntimeError, match=r"\+= should have changed its memory"):
         derivative(mode, lambda x: shifted(x) + x)

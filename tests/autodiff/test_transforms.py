@@ -92,8 +92,8 @@ def test_complex_gradients_point_uphill():
 
 
 MISUSES = [
-    (lambda: dl.grad(xp.exp)(np.ones(2)), r"no axes, not float64\[2\]"),
-    (lambda: dl.grad(xp.exp)(1j), "real floating result"),
+    (lambda: dl.grad(xp.exp)(np.ones(2)), r"scalar, not float64\[2\]"),
+    (lambda: dl.grad(xp.exp)(1j), "real floating scalar"),
     (lambda: dl.grad(xp.exp)(1), r"int64\[\] is not"),
     (lambda: dl.grad(xp.exp, 1)(1.0), "argnums=1"),
     (lambda: dl.grad(xp.exp, "x"), "argnums.*expected integers"),
@@ -144,14 +144,14 @@ def test_a_custom_function_cannot_lose_a_captured_gradient():
     w = dl.Variable(2.0)
     f = dl.custom_gradient(lambda x: (x * w, lambda g: g * w))
     assert dl.grad(f)(1.0).item() == 2
-    with dl.GradientTape(), pytest.raises(RuntimeError, match="none of its positional arguments"):
+    with dl.GradientTape(), pytest.raises(RuntimeError, match="not a positional argument"):
         f(xp.ones(()))
 
 
 def test_a_custom_function_cannot_hand_out_a_captured_tensor():
     w = dl.Variable(2.0)
     f = dl.custom_gradient(lambda x: (np.asarray(x) * np.asarray(w), lambda g: g * w))
-    with dl.GradientTape(), pytest.raises(RuntimeError, match="none of its positional arguments"):
+    with dl.GradientTape(), pytest.raises(RuntimeError, match="not a positional argument"):
         f(xp.ones(()))
 
 
