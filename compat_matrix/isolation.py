@@ -32,6 +32,8 @@ _ENVIRONMENT = {
     # Several frameworks in several processes share one GPU.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    # Otherwise importing tvm-ffi starts CUDA, which a forked worker then cannot use.
+    "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
     # The arrays are tiny, and idle thread pools spin.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",

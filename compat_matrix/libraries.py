@@ -103,7 +103,7 @@ import ml_dtypes
 import onnxruntime as ort
 def ort_dtype(v):
     name = v.data_type()[7:-1].replace("float8", "float8_")
-    return np.dtype({"float": "float32"}.get(name, name))
+    return np.dtype({"float": "float32", "float8_e8m0": "float8_e8m0fnu"}.get(name, name))
 def ort_values(v):  # v.numpy() lacks bfloat16
     data = ctypes.string_at(v.data_ptr(), v.tensor_size_in_bytes())
     return np.frombuffer(data, ort_dtype(v)).reshape(v.shape()).tolist()
@@ -112,7 +112,7 @@ def ort_identity(v):  # runs a model of one Identity node, written out as protob
     typed = field(2, field(1, bytes([8, v.element_type()])))
     graph = field(1, field(1, b"x") + field(2, b"y") + field(4, b"Identity")) + field(2, b"g")
     graph += field(11, field(1, b"x") + typed) + field(12, field(1, b"y") + typed)
-    model = bytes([8, 10]) + field(7, graph) + field(8, bytes([16, 21]))
+    model = bytes([8, 12]) + field(7, graph) + field(8, bytes([16, 24]))
     session = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
     return session.run_with_ort_values(["y"], {"x": v})[0]"""
 _PADDLE = """\

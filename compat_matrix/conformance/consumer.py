@@ -200,7 +200,7 @@ def _deleter(importer: Subject) -> None:
     both = [importer(twice), importer(twice)]
     del both
     _require_released(twice, " of the same memory")
-    bare = Offer(sample(), manager_ctx=None)
+    bare = Offer(sample(), context=None)
     importer(bare)
     _require_released(bare, " with a NULL manager_ctx")
 

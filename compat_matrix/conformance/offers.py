@@ -51,7 +51,7 @@ class Offer:
     def capsule(self, versioned: bool) -> Any:
         managed: Any = abi.Versioned(major=1, minor=0) if versioned else abi.Legacy()
         managed.tensor, managed.deleter = abi.describe(self.array), self._deleter
-        managed.manager_ctx = id(self)
+        managed.context = id(self)
         for field, value in self.fields.items():
             setattr(managed.tensor if hasattr(managed.tensor, field) else managed, field, value)
         self._structs.append(managed)
