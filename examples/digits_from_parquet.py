@@ -1,82 +1,83 @@
-"""Train a classifier on handwritten digits, streamed from Parquet, in PyTorch and then in JAX.
+"""Train a classifier of handwritten digits from Parquet files, on two ranks. Then train again, stop
+in the middle of an epoch, and resume from a checkpoint. The losses are the same.
 
-Each loop runs under an audit, which lists every copy between the decoder and the training step.
-Needs: pip install torch jax pyarrow scikit-learn
+Needs: pip install torch pyarrow scikit-learn
 """
 
+import os
+import sys
 import tempfile
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from sklearn.datasets import load_digits
+import torch.distributed as dist
 
 import dlbridge as dl
 
-EPOCHS, BATCH_SIZE, RATE = 15, 100, 1.0
+RANKS, EPOCHS, STOP_AFTER = 2, 6, 37
+PIXELS = [f"pixel_{n}" for n in range(64)]
+NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+COLUMNS = {"stack": {"x": PIXELS}, "dtype": {"x": "float32"}, "categories": {"label": NAMES}}
 
 
 def write_digits(folder):
-    """Two files to train on, the first of which ends within a batch, and one to test on."""
+    """A column for each pixel, and labels as words. The rows to train on are sorted by label."""
+    from sklearn.datasets import load_digits
+
     digits = load_digits()
-    order = np.random.default_rng(0).permutation(len(digits.target))
-    images = (digits.images[order] / 16).astype(np.float32)
-    labels = digits.target[order].astype(np.int32)
-    table = pa.table({"image": dl.to(images, "pyarrow"), "label": labels})
-    (folder / "train").mkdir()
-    pq.write_table(table[:1450], folder / "train/0.parquet")
-    pq.write_table(table[1450:1500], folder / "train/1.parquet")
-    pq.write_table(table[1500:], folder / "test.parquet")
+    table = pa.table(dict(zip(PIXELS, digits.data.T / 16, strict=True)))
+    table = table.append_column("label", pa.array(NAMES).take(digits.target))
+    pq.write_table(table[::6], folder / "test.parquet")
+    train = table.filter([row % 6 > 0 for row in range(len(table))]).sort_by("label")
+    pq.write_table(train[:700], folder / "train-0.parquet", row_group_size=50)
+    pq.write_table(train[700:], folder / "train-1.parquet", row_group_size=50)
 
 
-def train_in_pytorch(folder):
+def train(folder, rank, stop_after=None, resume=False):
+    """The model, and the loss at each step."""
+    shard = rank, RANKS
+    loader = dl.pipeline.Loader(
+        folder / "train-*.parquet", "torch", batch_size=32, shuffle=True, shard=shard, **COLUMNS
+    )
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-    optimiser = torch.optim.SGD(model.parameters(), lr=RATE)
-    for _ in range(EPOCHS):
-        for batch in dl.pipeline.batches(folder / "train", to="torch", batch_size=BATCH_SIZE):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 10))
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
+    parts = {"loader": loader, "model": model, "optimiser": optimiser}
+    checkpoint, losses = folder / f"rank-{rank}.pt", []
+    if resume:
+        for name, state in torch.load(checkpoint).items():
+            parts[name].load_state_dict(state)
+
+    for _ in range(loader.state_dict()["epoch"], EPOCHS):
+        for batch in loader:
             optimiser.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(batch["image"]), batch["label"].long())
+            loss = torch.nn.functional.cross_entropy(model(batch["x"]), batch["label"])
             loss.backward()
             optimiser.step()
-    (test,) = dl.pipeline.batches(folder / "test.parquet", to="torch")
-    return (model(test["image"]).argmax(1) == test["label"]).float().mean().item()
+            losses.append(loss.item())
+            if len(losses) == stop_after:
+                torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
+                return model.module, losses
+    return model.module, losses
 
 
-def train_in_jax(folder):
-    def logits(weights, images):
-        return jnp.tensordot(images, weights["w"]) + weights["b"]
-
-    def loss(weights, batch):
-        scores = jax.nn.log_softmax(logits(weights, batch["image"]))
-        return -jnp.take_along_axis(scores, batch["label"][:, None], axis=1).mean()
-
-    @jax.jit
-    def step(weights, batch):
-        return jax.tree.map(lambda w, g: w - RATE * g, weights, jax.grad(loss)(weights, batch))
-
-    weights = {"w": jnp.zeros((8, 8, 10)), "b": jnp.zeros(10)}
-    for _ in range(EPOCHS):
-        for batch in dl.pipeline.batches(folder / "train", to="jax", batch_size=BATCH_SIZE):
-            weights = step(weights, batch)
-    (test,) = dl.pipeline.batches(folder / "test.parquet", to="jax")
-    return (logits(weights, test["image"]).argmax(1) == test["label"]).mean().item()
-
-
-def main():
-    with tempfile.TemporaryDirectory() as name:
-        write_digits(Path(name))
-        for title, train in (("PyTorch", train_in_pytorch), ("JAX", train_in_jax)):
-            with dl.audit() as log:
-                accuracy = train(Path(name))
-            print(f"{title}: accuracy {accuracy:.1%}, {len(log.copies)} copies in {EPOCHS} epochs")
-            for line in dict.fromkeys(map(str, log.copies)):
-                print(f"  each epoch: {Path(line).name}")
+def run_rank(rank, folder):
+    dist.init_process_group("gloo", (folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
+    _, straight = train(folder, rank)
+    _, before = train(folder, rank, stop_after=STOP_AFTER)
+    model, after = train(folder, rank, resume=True)
+    (test,) = dl.pipeline.batches(folder / "test.parquet", "torch", **COLUMNS)
+    accuracy = (model(test["x"]).argmax(1) == test["label"]).float().mean()
+    same = "the same" if before + after == straight else "OTHER"
+    steps = f"{len(before)} + {len(after)} steps"
+    print(f"rank {rank}: {steps} gave {same} losses, accuracy {accuracy:.1%}\n", end="")
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    with tempfile.TemporaryDirectory() as name:
+        write_digits(Path(name))
+        torch.multiprocessing.spawn(run_rank, (Path(name),), RANKS)

@@ -195,9 +195,9 @@ class Categories:
             raise ArgumentError("its categories must be a list of names, with none repeated.")
 
     def codes(self, values: Any) -> Any:
+        values = without_views(values)
         if _types.is_dictionary(values.type):
             values = values.dictionary_decode()
-        values = without_views(values)
         if not len(values):
             return pa.array([], pa.int64())
         try:

@@ -306,6 +306,13 @@ def is_view(batch: Part) -> bool:
     return all(type(v) is Parcel and v.copy is None and not v.earlier for v in values)
 
 
+def is_light(batch: Part) -> bool:
+    """Whether making it took less time than it takes to wake a thread."""
+    parcels = [value for value in batch.columns.values() if type(value) is Parcel]
+    copied = sum(made.nbytes for parcel in parcels for made in parcel.earlier)
+    return copied <= STEP_BYTES and all(parcel.copy is None for parcel in parcels)
+
+
 def delivered(packed: Generator[Part]) -> Generator[Any]:
     with closing(packed):
         for build, values, _ in packed:

@@ -7,9 +7,10 @@ So the array is made, and each copy is accounted for, where the batch is used.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
+from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import host_copy
@@ -39,6 +40,10 @@ def naming(error: BridgeError, name: Any) -> BridgeError:
     return error
 
 
+def _asks_little(request: Request) -> bool:
+    return request.dtype is None and request.device is None and not request.copy
+
+
 class Courier:
     """Makes the copies that crossings will need. Create it on the consumer's thread.
 
@@ -57,6 +62,8 @@ class Courier:
         self, reading: Tensor | Chunks, request: Request, name: Any, earlier: Sequence[Tensor]
     ) -> Parcel:
         first = reading.parts[0] if isinstance(reading, Chunks) else reading
+        if earlier and earlier[0] is reading and self._stream is None and _asks_little(request):
+            return Parcel(reading, request, name, None, earlier)  # our own copy needs no second
         if not (self.refilled and is_host(first.device)):
             return Parcel(reading, request, name, self._copy_ahead(reading, request), earlier)
         # Whether 64 bits are narrowed is a setting of the consumer's thread.
@@ -94,8 +101,9 @@ class Courier:
 
 def log_copy(made: Tensor, path: str, target: str) -> None:
     """Tells an audit of a copy that was no part of a crossing."""
-    subject = f"{path} {summary(made.dtype, made.shape)}".lstrip()
-    auditing.record(("requested",), made.nbytes, subject, target)
+    if auditing.is_open():
+        subject = f"{path} {summary(made.dtype, made.shape)}".lstrip()
+        auditing.record(("requested",), made.nbytes, subject, target)
 
 
 def deliver(parcel: Parcel) -> Any:
@@ -103,6 +111,10 @@ def deliver(parcel: Parcel) -> Any:
     path = "" if name is None else f"[{name!r}]"
     for made in earlier:
         log_copy(made, path, request.framework.name)
+    if copy is None and isinstance(reading, Tensor) and _asks_little(request):
+        with suppress(BridgeError):  # the steps below make a copy, or say what is wrong
+            target = request.framework.name
+            return _capsule.to(reading, target, copy=False, writable=request.writable)
 
     def hand_over(x: Any, reading: Tensor | Chunks, decision: Decision) -> Any:
         assert copy is not None

@@ -12,7 +12,7 @@ import numpy as np
 
 from dlbridge.bridge.decisions import Request
 from dlbridge.errors import ArgumentTypeError, a_type
-from dlbridge.pipeline.assembly import Assembly, cut, delivered, is_view
+from dlbridge.pipeline.assembly import Assembly, cut, delivered, is_light, is_view
 from dlbridge.pipeline.errors import SourceError
 from dlbridge.pipeline.iterating import check_wanted, prefetched
 from dlbridge.pipeline.opening import open_source
@@ -140,7 +140,7 @@ class Epochs:
         else:  # the next window is read while this one is used
             parts = prefetched(self._shuffled(assembly, order, start, stop), min(depth, 1))
         rows = cut(parts, itertools.repeat(size), True, source.refilled and in_order)
-        is_cheap = is_view if source.in_memory else None
+        is_cheap = (is_view if source.in_memory else None) if in_order else is_light
         return delivered(prefetched(assembly.packed(rows, request), depth, is_cheap))
 
 

@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ _MOST_ROWS = 2**16
 """A file's own account of its size is far too low for strings that repeat."""
 _OPEN_COLUMNS = 512
 """Each column of each open row group holds a page and a dictionary."""
+_KEPT_FOOTERS = 16
 _SAMPLE_BYTES = 2**16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
@@ -42,6 +43,11 @@ def _reading(path: Path) -> Iterator[None]:
 def _open(path: Path, mapped: bool = False) -> Any:
     """By bytes, which also works for a name that is not UTF-8. A mapping outlasts its file."""
     return (pa.memory_map if mapped else pa.OSFile)(os.fsencode(path))
+
+
+def _footer(path: Path, *version: int) -> Any:
+    with _open(path) as file:
+        return pq.read_metadata(file)
 
 
 def _ipc(file: Any, form: str, fields: list[int] | None = None) -> Any:
@@ -104,6 +110,8 @@ class Files:
         self._groups: dict[int, list[int]] = {}
         """The rows in each row group, for the Parquet files."""
         self._bytes = 0
+        self._footer = lru_cache(_KEPT_FOOTERS)(_footer)
+        """Each lists all row groups of its file, so is not read again for every one."""
         wanted = None if columns is None else set(columns)
         schemas: dict[bytes, tuple[Any, Path]] = {}
         for number, file in enumerate(self.files):
@@ -191,7 +199,10 @@ class Files:
         with _reading(path), _open(path, form != "parquet") as file:
             if form == "parquet":
                 # By default, all that was read is kept until the file is closed.
-                parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=_READ_BYTES)
+                options = {"pre_buffer": False, "buffer_size": _READ_BYTES}
+                status = os.fstat(file.fileno())
+                footer = self._footer(path, status.st_ino, status.st_size, status.st_mtime_ns)
+                parquet = pq.ParquetFile(file, metadata=footer, **options)
                 names = parquet.schema_arrow.names
                 chosen = None if wanted.issuperset(names) else [n for n in names if n in wanted]
                 batches = parquet.iter_batches(step, groups, chosen)

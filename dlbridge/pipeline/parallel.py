@@ -99,7 +99,7 @@ def parallel_map(
 
     A result is any nesting of arrays and other values. Its arrays come as the target's views of
     shared memory, and can be kept for as long as you like. An array that `fn` makes with
-    `dl.pipeline.empty` is never copied, and any other is copied once.
+    `dl.pipeline.empty` in a worker is not copied, and any other is copied once.
 
     workers: how many processes. None is one for each core, and 0 calls `fn` in this process.
     prefetch: how many items each worker is given ahead.

@@ -133,7 +133,7 @@ def _expand(name: str) -> list[Found]:
 def find(source: Any) -> list[Found]:
     """A folder's files, and a glob's, come in the order of their names. A list keeps its order."""
     if not isinstance(source, list | tuple):
-        return _expand(os.fsdecode(source))
+        source = [source]
     files = [file for name in source for file in _expand(os.fsdecode(name))]
     names: dict[str, Path] = {}  # a file may be listed twice, but not reached again by a link
     files = [f for f in files if names.setdefault(os.path.realpath(f.path), f.path) == f.path]

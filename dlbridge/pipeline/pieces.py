@@ -67,6 +67,7 @@ class Rows:
     tensor: Tensor
     made: bool = False
     """Whether it is a copy that the pipeline made, which an audit has to be told of."""
+    _bytes: np.ndarray[Any, Any] | None = None
 
     def __len__(self) -> int:
         return self.tensor.shape[0]
@@ -106,8 +107,10 @@ class Rows:
     def pick(self, order: np.ndarray[Any, Any]) -> Rows:
         """A copy of some rows of what `join` made."""
         picked = _capsule.empty((len(order), *self.tensor.shape[1:]), self.tensor.dtype._key)
+        if self._bytes is None:
+            self._bytes = _bytes_by_row(self.tensor)
         # In its default mode, np.take would write to a buffer of its own first.
-        _bytes_by_row(self.tensor).take(order, 0, _bytes_by_row(picked), "clip")
+        self._bytes.take(order, 0, _bytes_by_row(picked), "clip")
         return Rows(picked, made=True)
 
 

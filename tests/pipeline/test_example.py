@@ -1,12 +1,12 @@
 import re
-import runpy
+import subprocess
+import sys
 
 from tests.support import ROOT
 
 
-def test_digits_are_learnt_and_only_the_batch_across_files_is_copied(capsys):
-    runpy.run_path(str(ROOT / "examples/digits_from_parquet.py"), run_name="__main__")
-    out = capsys.readouterr().out
-    results = re.findall(r"accuracy ([\d.]+)%, (\d+) copies in 15 epochs", out)
-    assert [(float(accuracy) > 92, copies) for accuracy, copies in results] == [(True, "30")] * 2
-    assert re.findall(r"bytes \((.*)\)", out) == ["chunked"] * 4
+def test_two_ranks_stop_and_resume_with_the_same_losses():
+    command = [sys.executable, ROOT / "examples/digits_from_parquet.py"]
+    out = subprocess.check_output(command, text=True, timeout=300)
+    found = re.findall(r"rank (\d): 37 \+ 107 steps gave the same losses, accuracy ([\d.]+)%", out)
+    assert sorted(rank for rank, accuracy in found if float(accuracy) > 92) == ["0", "1"], out

@@ -1,0 +1,112 @@
+"""Folders, globs and lists of files, as people have them."""
+
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.feather as feather
+import pyarrow.parquet as pq
+import pytest
+
+import dlbridge as dl
+from dlbridge.pipeline import Loader, batches
+
+
+def write(path, **columns):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), pa.OSFile(os.fsencode(path), "w"))
+
+
+def read(source, **keywords):
+    (batch,) = batches(source, batch_size=100, **keywords)
+    (epoch,) = Loader(source, batch_size=100, **keywords)
+    found = {name: x.tolist() for name, x in batch.items()}
+    assert list(found.items()) == [(name, x.tolist()) for name, x in epoch.items()]
+    return found
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("data", [0, 1, 2]),
+        ("~/data/", [0, 1, 2]),
+        ("data/*", [0, 1, 2]),
+        ("data/*.parquet", [0]),
+        ("data/**/*.parquet", [0, 2]),
+        (Path("data/[ab]*"), [0, 1]),
+        ("data/é [1]", [2]),
+        (["data/b.PARQUET", Path("data/a.parquet")], [1, 0]),
+        (("data/é [1]", "data/a*"), [2, 0]),
+    ],
+)
+def test_paths(source, expected):
+    for number, name in enumerate(["a.parquet", "b.PARQUET", "é [1]/\udcff.parquet"]):
+        write(f"data/{name}", n=[number])
+    for note in ("README.md", "README", "_SUCCESS", ".a.parquet.crc", "._a.parquet", "info.json"):
+        Path("data", note).write_text("about")
+    assert read(source) == {"n": expected}
+
+
+def test_links_neither_loop_nor_double_rows():
+    write("data/v1/a.parquet", n=[1])
+    write("elsewhere/b.parquet", n=[2])
+    links = {"latest": "v1", "a": ".", "b": "..", "c.parquet": "v1/a.parquet", "z": "../elsewhere"}
+    for name, target in links.items():
+        Path("data", name).symlink_to(target)
+    for source in ("data", "data/**/*.parquet", ["data/v1", "data/latest", "data/z"]):
+        assert sorted(read(source)["n"]) == [1, 2]
+
+
+@pytest.mark.parametrize("names", ["abc", "cba"])
+def test_files_are_reconciled_by_name_and_by_widening(names):
+    write(names[0], age=pa.array([1], pa.int8()), income=[100], tags=pa.array([[1]]))
+    write(names[1], income=[0.5], age=[300], tags=pa.nulls(1))
+    feather.write_feather(pa.table({"income": pa.array([None], pa.float32())}), names[2])
+    found = read(".", fill_null=-1)
+    assert list(found) == ["age", "income", "tags"]
+    rows = sorted(zip(*found.values(), strict=True))
+    assert rows == [(-1, -1, [-1]), (1, 100, [1]), (300, 0.5, [-1])]
+    assert {batch["age"].dtype.name for batch in batches(".", fill_null=0)} == {"int64"}
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"n": ["x"]}, "column 'n' is .* in .*a.parquet and .* in .*b.parquet"),
+        ({"n": [0.5]}, "column 'n' of .*a.parquet cannot become double"),
+        ({"m": [1]}, "has nulls.*fill_null="),
+    ],
+)
+def test_files_that_cannot_be_reconciled(other, message):
+    write("a.parquet", n=[2**53 + 1])
+    write("b.parquet", **other)
+    with pytest.raises(dl.BridgeError, match=message):
+        read(".")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("b.parquet", "", "b.parquet is empty"),
+        ("b.parquet", "version https://git-lfs", "b.parquet is neither"),
+        ("_delta_log", "", "Delta Lake"),
+    ],
+)
+def test_data_is_never_left_out_in_silence(name, text, message):
+    write("a.parquet", n=[1])
+    Path(name).write_text(text)
+    with pytest.raises(OSError, match=message):
+        read(".")
+
+
+def test_a_relative_path_outlasts_a_change_of_directory():
+    write("data/a.parquet", n=[1])
+    loader = Loader("data", batch_size=1)
+    os.chdir("data")
+    assert [batch["n"].tolist() for batch in loader] == [[1]]
