@@ -74,6 +74,9 @@ def test_shard_map_over_one_axis_of_two():
     mesh = jax.make_mesh((1, 2), ("d", "e"), (AxisType.Auto,) * 2)
     x = jax.device_put(X, NamedSharding(mesh, P("e")))
     assert_same(lambda f: jax.jit(jax.value_and_grad(summed(f, mesh, axis_names={"d"}))), W, x)
+    noisy = dl.wrap(lambda w, x: torch.rand_like(x), "torch")
+    with pytest.raises(dl.BridgeError, match="copies of one shard would then differ"):
+        jax.jit(summed(noisy, mesh, axis_names={"d"}))(W, x)
 
 
 def test_pmap():

@@ -48,6 +48,9 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
         assert private.proxy_mode.func is torch._C._get_dispatch_mode
         assert private.modes_paused is torch.utils._python_dispatch._disable_current_modes
         assert private.COUNTS_WRITES and private.DispatchMode is not object
+        assert private.error_node_test() is private._is_error_node
+        assert private.leaf_of is private._leaf_of
+        assert private.checkpoint_start and private.KNOWS_REENTRANT and private.autograd_passes()
     """)
 
 
@@ -65,6 +68,9 @@ def test_pytorch_fallbacks_give_the_same_gradients():
             ("torch._C._get_dispatch_mode", None),
             ("torch.autograd.forward_ad._current_level", None),
             ("torch.Tensor._is_zerotensor", lambda x: False),
+            ("torch._C._autograd._top_saved_tensors_default_hooks", None),
+            ("torch.utils.checkpoint._checkpoint_without_reentrant_generator", None),
+            ("torch.utils.checkpoint.CheckpointFunction.forward", lambda ctx, other, *args: None),
         )
         assert private.in_transform is private._refuses_plain_function
         assert private.outside_transforms is private._refuse_in_transform
@@ -92,7 +98,26 @@ def test_pytorch_fallbacks_give_the_same_gradients():
         wrapped, rows = dl.wrap(norm, "torch"), jax.numpy.arange(6.0).reshape(2, 3, 1)
         jax.grad(lambda rows: jax.vmap(wrapped)(rows).sum())(rows)
         assert norm.num_batches_tracked == 2
-        assert jax.grad(jax.grad(dl.wrap(lambda x: x**3, "torch")))(2.0) == 12
+        curvature = jax.grad(jax.grad(dl.wrap(lambda x: x**3, "torch")))
+        with mock.patch.object(private, "_is_error_node", lambda node: False):  # a new name
+            private.error_node_test.cache_clear()
+            with refused("higher derivative"):
+                curvature(2.0)
+        assert curvature(2.0) == 12
+
+        class Recomputed(torch.nn.Linear):
+            def forward(self, x, reentrant=False):
+                block = lambda x: self.weight * (self.weight * x)
+                return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant).sum()
+
+        apply, _ = dl.as_function(Recomputed(1, 1, bias=False), "jax")
+        assert jax.grad(lambda w: apply({"weight": w}, np.ones(1, "f4")))(rows[1, :1]) == 6
+        with refused("use_reentrant=True"):
+            apply({"weight": rows[1, :1]}, rows[0], reentrant=True)
+        with refused("use checkpoints in a module"):
+            apply({"weight": x[:1, None]}, x)
+        with refused("update the state"):
+            dl.as_module(lambda p, s, key, x: (x, s), {}, "jax", state=rows)(x)
     """)
 
 
@@ -128,7 +153,9 @@ def test_jax_checkpoint_without_its_table_never_gives_the_gradient_of_another_ma
         table = "jax._src.interpreters.partial_eval.partial_eval_jaxpr_custom_rules"
         class Ignored(dict):
             def __setitem__(self, key, value): pass
-        assert not load("jax.caller", (table, Ignored()))._SAVED_IN_CHECKPOINTS
+        hoisting = "jax.interpreters.partial_eval.custom_partial_eval_rules"
+        caller = load("jax.caller", (table, Ignored()), (hoisting, Ignored()))
+        assert not caller._SAVED_IN_CHECKPOINTS and not caller._KEPT_IN_LOOPS
 
         def step(function):
             y, pullback = jax.vjp(function, x := jax.numpy.ones(64))
@@ -137,7 +164,7 @@ def test_jax_checkpoint_without_its_table_never_gives_the_gradient_of_another_ma
         dropout = dl.wrap(torch.nn.Dropout(0.5), "torch")
         np.testing.assert_array_equal(*step(dropout))
         np.testing.assert_array_equal(*step(jax.checkpoint(dl.wrap(lambda x: 3 * x, "torch"))))
-        with refused("draws random numbers"):
+        with pytest.warns(RuntimeWarning, match="stateful="), refused("draws random numbers"):
             np.testing.assert_array_equal(*step(jax.checkpoint(dropout)))
     """)
 

@@ -20,7 +20,7 @@ from dlbridge.bridge import auditing
 from dlbridge.errors import ExchangeError, PrecisionWarning
 from dlbridge.gradients import shapes
 from dlbridge.gradients.calls import Call, RunInfo
-from dlbridge.gradients.errors import OutputError
+from dlbridge.gradients.errors import GradientError, OutputError
 from dlbridge.gradients.programs import Forward, Jvp, pick, place
 from dlbridge.gradients.shapes import Spec
 from dlbridge.gradients.systems import self_tests
@@ -124,6 +124,13 @@ def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
 
 def _lower(context: Any, *operands: Any, call: Call, link: _Link) -> Any:
     call.check()
+    signature = call.program.signature
+    if signature.draws and meshes.is_repeated_by_xla(context):
+        raise GradientError(
+            f"{signature.title} draws random numbers, and this shard_map leaves some axes of its "
+            "mesh to XLA, whose copies of one shard would then differ. Map over all axes, or pass "
+            "keys, as with dl.as_function(..., stateful=True)."
+        )
     on_gpu = "cuda" in context.module_context.platforms
     if meshes.is_partitioned_by_xla(context):
         staged = callback.on_one_device(call, context.avals_out, on_gpu)

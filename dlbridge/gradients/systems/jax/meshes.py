@@ -67,6 +67,14 @@ def is_partitioned_by_xla(lowering: Any) -> bool:
     return not hasattr(axes, "axis_env") and bool(axes.num_devices > 1)
 
 
+def is_repeated_by_xla(lowering: Any) -> bool:
+    """Whether `shard_map` has taken over only some axes, so that the devices along the others each
+    make the same call, and are trusted to agree."""
+    axes = lowering.module_context.axis_context
+    sizes = axes.mesh.shape.items() if hasattr(axes, "manual_axes") else ()
+    return any(size > 1 and name not in axes.manual_axes for name, size in sizes)
+
+
 def gathered(operands: Arrays) -> tuple[list[Any], Callable[[Any], Any]]:
     """Arrays with data, each on one device, and what puts a result where they were."""
     placed = [x.sharding for x in operands if x.committed]

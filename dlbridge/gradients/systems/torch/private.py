@@ -319,6 +319,16 @@ checkpoint_start: Any = checked(
 )
 
 
+def _takes_block_first() -> bool:
+    function = import_module("torch.utils.checkpoint").CheckpointFunction
+    names = list(inspect.signature(function.forward).parameters)
+    return names[1:] == ["run_function", "preserve_rng_state", "args"]
+
+
+KNOWS_REENTRANT = passes(_takes_block_first)
+"""Whether the arguments of a reentrant checkpoint can be read."""
+
+
 # Dispatch modes.
 
 

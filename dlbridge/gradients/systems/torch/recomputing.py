@@ -16,8 +16,9 @@ import torch
 import torch.utils.checkpoint as checkpoints
 
 from dlbridge.gradients.systems.self_tests import missing
-from dlbridge.gradients.systems.torch import turns
-from dlbridge.gradients.systems.torch.private import checkpoint_start as _START
+from dlbridge.gradients.systems.torch import private, turns
+
+_START = private.checkpoint_start
 
 Setup = Callable[[Callable[[], Any]], Any]
 """Calls a function with some state in place, and gives its result."""
@@ -101,10 +102,13 @@ class Intercepted:
                 checkpoints._checkpoint_without_reentrant_generator = _START
 
 
-def _reentrant(function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+def _reentrant(*arguments: Any) -> Any:
     if not _thread.intercepts:
         kind = checkpoints.CheckpointFunction
-        return super(kind, kind).apply(function, preserve, *args)
+        return super(kind, kind).apply(*arguments)
+    if not private.KNOWS_REENTRANT:
+        raise missing("use a checkpoint with use_reentrant=True", torch, "CheckpointFunction")
+    function, preserve, *args = arguments
     return checkpoints.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve)
 
 
