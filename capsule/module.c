@@ -1,7 +1,9 @@
 /* dlbridge._capsule: each file adds its own functions and types. */
 #include "copy/copy.h"
 #include "core/tensor.h"
-#include "crossing/crossing.h"
+#include "crossing/entries.h"
+#include "crossing/call.h"
+#include "crossing/walk.h"
 #include "crossing/primitives.h"
 #include "crossing/source.h"
 #include "crossing/target.h"
@@ -17,10 +19,12 @@
 #include "protocols/ndarray.h"
 
 static int (*const parts[])(PyObject *) = {
-    interpreter_init,  operators_fill_slots, tensor_init,     cuda_driver_init, cuda_order_init,
-    cuda_release_init, cuda_storage_init,    cuda_calls_init, capsules_init,    ndarray_init,
-    export_init,       exchange_init,        rules_init,      target_init,      source_init,
-    crossing_init,     primitives_init,      transfers_init,  operators_init,   compute_init,
+    interpreter_init, operators_fill_slots, tensor_init,       cuda_driver_init,
+    cuda_order_init,  cuda_release_init,    cuda_storage_init, cuda_calls_init,
+    capsules_init,    ndarray_init,         export_init,       exchange_init,
+    rules_init,       target_init,          source_init,       call_init,
+    walk_init,        entries_init,         primitives_init,   transfers_init,
+    operators_init,   compute_init,
 };
 
 #define CONSTANT(name) {#name, name}
@@ -46,7 +50,22 @@ static const struct {
     CONSTANT(ROUTE_NDARRAY),      CONSTANT(ROUTE_PYTORCH),
     CONSTANT(ROUTE_TABLE),        CONSTANT(ROUTE_BUFFER),
     CONSTANT(ROUTE_CALL),         CONSTANT(ROUTE_PROTOCOL),
+    CONSTANT(TRAITS_COPIED),      CONSTANT(ROLE_VALUE),
+    CONSTANT(ROLE_CONTAINER),     CONSTANT(ROLE_VARIABLE),
+    CONSTANT(CPUS_ONE),           CONSTANT(CPUS_NAMED),
+    CONSTANT(CPUS_KEPT),
 };
+
+#define NAME_AND_CODE(name, code) #name, code,
+#define PAIR_FORMAT(name, code) "si"
+
+static int add_dtype_codes(PyObject *module) {
+    PyObject *codes = Py_BuildValue("{" DLPACK_DTYPE_CODES(PAIR_FORMAT) "}",
+                                    DLPACK_DTYPE_CODES(NAME_AND_CODE) NULL);
+    int status = PyModule_AddObjectRef(module, "DTYPE_CODES", codes);
+    Py_XDECREF(codes);
+    return status;
+}
 
 /* The state is the process's, as deleters and the exchange table have no module at hand. */
 static struct PyModuleDef definition = {
@@ -61,6 +80,8 @@ PyMODINIT_FUNC PyInit__capsule(void) {
     for (size_t i = 0; module && i < COUNT(parts); i++)
         if (parts[i](module) < 0)
             Py_CLEAR(module);
+    if (module && add_dtype_codes(module) < 0)
+        Py_CLEAR(module);
     for (size_t i = 0; module && i < COUNT(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
             Py_CLEAR(module);

@@ -5,14 +5,18 @@ from typing import Any, ClassVar, final
 import numpy as np
 from typing_extensions import CapsuleType, Self
 
+from dlbridge.bridge.decisions import Decision, Request
+from dlbridge.containers import Node
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
+from dlbridge.frameworks.base import Chunks, Framework, Reading
 from dlbridge.spellings import KnownStream
 
 _Pair = tuple[int, int]
 
 DLPACK_VERSION: _Pair
 REASONS: tuple[str, ...]
+DTYPE_CODES: dict[str, int]
 COPY_OVERFLOW: int
 
 TRAIT_PROTECTED: int
@@ -26,6 +30,15 @@ TRAIT_PRODUCER_COPIED: int
 TRAIT_ABSENT: int
 TRAITS_READ_ONLY: int
 TRAITS_RAW: int
+TRAITS_COPIED: int
+
+CPUS_ONE: int
+CPUS_NAMED: int
+CPUS_KEPT: int
+
+ROLE_VALUE: int
+ROLE_CONTAINER: int
+ROLE_VARIABLE: int
 
 LAYOUT_BYTE_STRIDES: int
 LAYOUT_ANY: int
@@ -172,6 +185,8 @@ class Target:
     def __new__(
         cls,
         layout: int,
+        forced_layout: int,
+        cpus: int,
         read_only: int,
         packing: int,
         alignment: int,
@@ -179,29 +194,37 @@ class Target:
         copied_dtypes: Sequence[int] | None,
         devices: Sequence[int] | None,
         copies_scalars: bool,
+        more_dtypes: Callable[[int], bool] | None,
         allows_64_bits: Callable[[], bool] | None,
         way: int,
         shortcut: object,
-        receive: Callable[[Tensor], Any],
+        receive: Callable[[Tensor], Any] | None,
         current_stream: Callable[[int, int], Any] | None,
+        framework: Framework,
+        device_of: Callable[[Any], object],
+        unplace: Callable[[Any, Any], Any] | None,
     ) -> Self: ...
 
 @final
 class Source:
     def __new__(
         cls,
-        route: int,
         *,
+        role: int = ...,
+        route: int = ...,
         table: object = None,
         helper: object = None,
         when: Callable[[], bool] | None = None,
         kind_of: Callable[[Any], object] | None = None,
         kinds: Container[object] | None = None,
-        home: Target | None = None,
-        immutable: bool = False,
-        declines: bool = False,
         stream_of: Callable[[Any, int], Any] | None = None,
+        home: Target | None = None,
+        detached: Callable[[Any], Any] | None = None,
+        keep: Callable[[Any], None] | None = None,
+        immutable: bool = False,
         needs_stream: bool = False,
+        trusted: bool = False,
+        declines: bool = False,
     ) -> Self: ...
 
 def forget_frameworks() -> None: ...
@@ -219,8 +242,27 @@ def install(
     audits: ContextVar[Any] = ...,
     source: Callable[[type], Source] = ...,
     target: Callable[[Any], Target] = ...,
-    to: Callable[..., Any] = ...,
-    from_dlpack: Callable[..., Tensor] = ...,
+    UnsupportedError: type[Exception] = ...,
+    device_pair: Callable[[object], _Pair] = ...,
+    current_device: Callable[[], int] = ...,
+    more_dtypes: Callable[[], object] = ...,
+    Request: type[Request] = ...,
+    Decision: type[Decision] = ...,
+    Columns: type[dict[Any, Any]] = ...,
+    take_apart: Callable[[Any], Node | None] = ...,
+    put_together: Callable[[str, Any, list[Any]], Any] = ...,
+    step_text: Callable[[Node, int], str] = ...,
+    place_error: Callable[[BaseException, str], None] = ...,
+    read: Callable[[Any, Request, bool], Reading | None] = ...,
+    refuse: Callable[[Decision], None] = ...,
+    overflow: Callable[[Decision], None] = ...,
+    permit: Callable[[Decision], None] = ...,
+    before_copy: Callable[[Decision], None] = ...,
+    after_copy: Callable[[Decision, str], None] = ...,
+    copy: Callable[[Any, Decision], Any] = ...,
+    copy_in_graph: Callable[[Any, Decision], Any] = ...,
+    not_an_array: Callable[[str, object], None] = ...,
+    from_literal: Callable[[Any, Request], Any] = ...,
     export_copy: Callable[[Tensor, _Pair, bool | None], Tensor] = ...,
     array: Callable[[Tensor, Any, bool | None], Any] = ...,
     cuda_interface: Callable[[Tensor], dict[str, Any]] = ...,
@@ -250,28 +292,45 @@ def to(
     stream: Any = None,
 ) -> Any: ...
 def from_dlpack(x: Any, /, *, device: object = None, copy: bool | None = None) -> Tensor: ...
+def asarray(
+    x: Any, /, *, dtype: object = None, device: object = None, copy: bool | None = None
+) -> Tensor: ...
 
-# The steps of a crossing.
-def home_of(x: object, /) -> Target | None: ...
-def read(x: object, target: Target, stream: Any, /) -> Tensor | None: ...
-def read_protocol(x: object, target: Target, stream: Any, /) -> Tensor: ...
+# The loop, and its steps, for the rest of the package.
+def make_request(
+    target: object,
+    copy: bool | None,
+    device: object,
+    dtype: object,
+    contiguous: bool,
+    writable: bool | None,
+    stream: Any,
+    /,
+) -> Request: ...
+def cross_tree(
+    x: Any,
+    request: Request,
+    observer: Callable[[Decision, str], object] | None = None,
+    path: str = "",
+    /,
+) -> tuple[Any, int]: ...
+def cross_reading(
+    reading: Tensor | Chunks,
+    request: Request,
+    path: str = "",
+    copier: Callable[[Any, Decision], Any] | None = None,
+    /,
+) -> Any: ...
+def map_leaves(function: Callable[[Any, str], Any], tree: Any, /) -> Any: ...
+def decide(reading: Tensor | Chunks, request: Request, /) -> Decision: ...
+def deliver(tensor: Tensor, target: Target, device: _Pair, writable: bool | None, /) -> Any: ...
+def read(
+    x: object, target: Target, stream: Any, keeps: bool, insists: bool, /
+) -> Tensor | None: ...
 def read_capsule(capsule: object, consume: bool, /) -> Tensor: ...
 def read_moved(producer: object, device: _Pair, /) -> Tensor: ...
 def read_buffer(x: object, /) -> Tensor: ...
 def read_ndarray(array: object, /) -> Tensor | None: ...
-def stream_for(device: _Pair, target: Target, stream: Any, /) -> Any: ...
-def check(
-    tensor: Tensor,
-    target: Target,
-    copy: bool | None,
-    device: _Pair | None,
-    dtype: int | None,
-    contiguous: bool,
-    writable: bool | None,
-    chunked: bool,
-    /,
-) -> tuple[int, int, bool, int, _Pair, bool]: ...
-def deliver(tensor: Tensor, target: Target, device: _Pair, writable: bool | None, /) -> Any: ...
 
 # CUDA. A target and a stream together name where the work goes.
 def hand_over(tensor: Tensor, target: Target, stream: Any, after: Any = None, /) -> None: ...

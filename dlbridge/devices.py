@@ -113,4 +113,10 @@ def _from_key(key: int) -> Device:
     return Device((key & 0xFFFFFFFF ^ 2**31) - 2**31, key >> 32)
 
 
-_capsule.install(device=_from_key)
+def _pair_of(spec: object) -> tuple[int, int]:
+    """With the index -1 for a name that has none."""
+    code, index = _recognise(spec) or parse_device(spec)._pair
+    return code, -1 if index is None else index
+
+
+_capsule.install(device=_from_key, device_pair=_pair_of)

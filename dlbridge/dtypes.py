@@ -2,40 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from dlbridge import _capsule, spellings
 from dlbridge.errors import CastError, suggestion
 
-INT, UINT, FLOAT, HANDLE, BFLOAT, COMPLEX, BOOL = range(7)
-BCOMPLEX = 18
+_CODES = {name.lower(): code for name, code in _capsule.DTYPE_CODES.items()}
+INT, UINT, FLOAT, BFLOAT = (_CODES[name] for name in ("int", "uint", "float", "bfloat"))
+COMPLEX, BCOMPLEX, BOOL = (_CODES[name] for name in ("complex", "bcomplex", "bool"))
 
-_SIZED = {
-    INT: "int",
-    UINT: "uint",
-    FLOAT: "float",
-    HANDLE: "handle",
-    BFLOAT: "bfloat",
-    COMPLEX: "complex",
-    BOOL: "bool",
-    BCOMPLEX: "bcomplex",
-}
-_NAMED = {
-    (BOOL, 8): "bool",
-    (7, 8): "float8_e3m4",
-    (8, 8): "float8_e4m3",
-    (9, 8): "float8_e4m3b11fnuz",
-    (10, 8): "float8_e4m3fn",
-    (11, 8): "float8_e4m3fnuz",
-    (12, 8): "float8_e5m2",
-    (13, 8): "float8_e5m2fnuz",
-    (14, 8): "float8_e8m0fnu",
-    (15, 6): "float6_e2m3fn",
-    (16, 6): "float6_e3m2fn",
-    (17, 4): "float4_e2m1fn",
+_SIZED = {code: name.removeprefix("opaque") for name, code in _CODES.items() if "_" not in name}
+"""The families whose members' names end in their width, such as int8."""
+_NAMED = {(BOOL, 8): "bool"} | {
+    (code, int(name.removeprefix("float")[0])): name for name, code in _CODES.items() if "_" in name
 }
 
 
@@ -48,6 +30,8 @@ class DType:
     """
 
     __slots__ = ("_key", "_numpy", "bits", "code", "itemsize", "lanes", "name")
+    _numpy: np.dtype[Any] | None
+    """Set at first use, for those of ml_dtypes."""
 
     def __init__(self, key: int) -> None:
         self._key = key
@@ -56,7 +40,14 @@ class DType:
         family = _SIZED.get(self.code, f"code{self.code}_")
         scalar = _NAMED.get((self.code, self.bits), f"{family}{self.bits}")
         self.name = scalar if self.lanes == 1 else f"{scalar}_x{self.lanes}"
-        self._numpy: np.dtype[Any] | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name != "_numpy":
+                raise AttributeError(f"a dtype has no attribute {name!r}")
+            self._numpy = _from_ml_dtypes().get(self.name)
+            return self._numpy
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -110,7 +101,7 @@ BY_NAME = {
         *_make(UINT, 4, 2, 1),
         *_make(COMPLEX, 32),
         *_make(BCOMPLEX, 32),
-        *_make(17, 4, lanes=2),
+        *_make(_CODES["float4_e2m1fn"], 4, lanes=2),
     )
 }
 
@@ -118,13 +109,24 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64"
 
 
 def _introduce_to_numpy() -> None:
-    for dtype in BY_NAME.values():
-        scalar = getattr(np if dtype in STANDARD else ml_dtypes, dtype.name, None)
-        if scalar is not None:
-            dtype._numpy = np.dtype(scalar)
-            _capsule.add_numpy_dtype(dtype._numpy, dtype._key)
+    for dtype in STANDARD:
+        dtype._numpy = np.dtype(dtype.name)
+        _capsule.add_numpy_dtype(dtype._numpy, dtype._key)
     for twin in map(np.dtype, "iIlLqQ"):  # NumPy numbers C types apart even where they are equal
         _capsule.add_numpy_dtype(twin, BY_NAME[twin.name]._key)
+
+
+@cache
+def _from_ml_dtypes() -> dict[str, np.dtype[Any]]:
+    """NumPy's dtypes for bfloat16 and the smaller types. The import takes longer than NumPy's."""
+    import ml_dtypes
+
+    found = {
+        name: np.dtype(getattr(ml_dtypes, name)) for name in BY_NAME if hasattr(ml_dtypes, name)
+    }
+    for name, dtype in found.items():
+        _capsule.add_numpy_dtype(dtype, BY_NAME[name]._key)
+    return found
 
 
 def named(*names: str) -> tuple[DType, ...]:
@@ -162,4 +164,6 @@ def parse_dtype(spec: object) -> DType:
 
 
 _introduce_to_numpy()
-_capsule.install(dtype=from_key, dtype_key=lambda spec: parse_dtype(spec)._key)
+_capsule.install(
+    dtype=from_key, more_dtypes=_from_ml_dtypes, dtype_key=lambda spec: parse_dtype(spec)._key
+)

@@ -117,4 +117,5 @@ _capsule.install(
     ExchangeError=ExchangeError,
     MalformedError=MalformedError,
     OutOfMemoryError=OutOfMemoryError,
+    UnsupportedError=UnsupportedError,
 )

@@ -39,7 +39,9 @@ static bool describe(DLDataType dtype, Number *number) {
 
 bool conversion_prepare(Conversion *c, DLDataType from, uint32_t from_traits, DLDataType to,
                         uint32_t to_traits) {
-    if (dtype_equal(from, to) && !((from_traits | to_traits) & TRAITS_RAW & ~TRAIT_BYTE_STRIDES)) {
+    /* Some libraries store True as 255, which others then compare bit by bit. */
+    bool recodes = !dtype_equal(from, to) || dtype_is_bool(to);
+    if (!recodes && !((from_traits | to_traits) & TRAITS_RAW & ~TRAIT_BYTE_STRIDES)) {
         *c = (Conversion){.kernels = kernels_current()};
         return true;
     }
@@ -48,7 +50,7 @@ bool conversion_prepare(Conversion *c, DLDataType from, uint32_t from_traits, DL
     /* Signs undo themselves, so a lazy destination is filled with the opposite ones. */
     uint32_t signs = from_traits ^ to_traits;
     c->kernels = kernels_current();
-    c->casts = !dtype_equal(from, to);
+    c->casts = recodes;
     c->swap_in = from_traits & TRAIT_SWAPPED && c->from.bits > 8;
     c->swap_out = to_traits & TRAIT_SWAPPED && c->to.bits > 8;
     c->negate_real = signs & TRAIT_NEGATED;
@@ -139,6 +141,30 @@ static bool round_to_odd(char *to, const char *from, int64_t count) {
     return true;
 }
 
+/* Likewise from 64-bit integers to doubles: the lowest 11 bits may be lost, and leave a trace. */
+static void integers_to_odd(char *to, const char *from, int64_t count, bool is_signed) {
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t size;
+        memcpy(&size, from + 8 * i, 8);
+        bool negative = is_signed && size >> 63;
+        size = negative ? 0 - size : size;
+        if (size >> 53)
+            size = (size | (size & 0x7FF ? 0x800 : 0)) & ~UINT64_C(0x7FF);
+        double value = negative ? -(double)size : (double)size;
+        memcpy(to + 8 * i, &value, 8);
+    }
+}
+
+static bool signed_to_odd(char *to, const char *from, int64_t count) {
+    integers_to_odd(to, from, count, true);
+    return true;
+}
+
+static bool unsigned_to_odd(char *to, const char *from, int64_t count) {
+    integers_to_odd(to, from, count, false);
+    return true;
+}
+
 #define NEGATE(Type, expression)                                                                   \
     for (int64_t i = 0; i < count; i++) {                                                          \
         Type value;                                                                                \
@@ -182,7 +208,7 @@ bool conversion_run(const Conversion *c, char *to, const char *from, int64_t cou
     bool decodes = (c->casts || negates) && c->from.form != FORM_PLAIN;
     bool encodes = (c->casts || negates) && c->to.form != FORM_PLAIN;
     bool widens = c->from.components < c->to.components;
-    bool casts = c->from.kind != c->to.kind;
+    bool casts = c->from.kind != c->to.kind || (c->casts && c->to.kind == KIND_BOOL);
     bool narrows_twice =
         encodes && casts && c->to.kind == KIND_F32 && kind_bytes[c->from.kind] >= 4;
     bool through_double = narrows_twice && c->from.kind != KIND_F64;
@@ -201,7 +227,9 @@ bool conversion_run(const Conversion *c, char *to, const char *from, int64_t cou
         decode(&run, c, count);
     if (negates)
         negate(&run, c, count);
-    if (through_double)
+    if (through_double && kind_bytes[c->from.kind] == 8)
+        apply(&run, c->from.kind == KIND_I64 ? signed_to_odd : unsigned_to_odd, count);
+    else if (through_double)
         apply(&run, c->kernels->casts[c->from.kind][KIND_F64], count);
     if (narrows_twice)
         apply(&run, round_to_odd, count);

@@ -24,27 +24,30 @@ enum {
     kDLOneAPI = 14,
 };
 
-enum {
-    kDLInt = 0,
-    kDLUInt = 1,
-    kDLFloat = 2,
-    kDLOpaqueHandle = 3,
-    kDLBfloat = 4,
-    kDLComplex = 5,
-    kDLBool = 6,
-    kDLFloat8_e3m4 = 7,
-    kDLFloat8_e4m3 = 8,
-    kDLFloat8_e4m3b11fnuz = 9,
-    kDLFloat8_e4m3fn = 10,
-    kDLFloat8_e4m3fnuz = 11,
-    kDLFloat8_e5m2 = 12,
-    kDLFloat8_e5m2fnuz = 13,
-    kDLFloat8_e8m0fnu = 14,
-    kDLFloat6_e2m3fn = 15,
-    kDLFloat6_e3m2fn = 16,
-    kDLFloat4_e2m1fn = 17,
-    kDLBcomplex = 18,
-};
+/* The one list of dtype codes. Python takes them, and most dtypes' names, from here. */
+#define DLPACK_DTYPE_CODES(X)                                                                      \
+    X(Int, 0)                                                                                      \
+    X(UInt, 1)                                                                                     \
+    X(Float, 2)                                                                                    \
+    X(OpaqueHandle, 3)                                                                             \
+    X(Bfloat, 4)                                                                                   \
+    X(Complex, 5)                                                                                  \
+    X(Bool, 6)                                                                                     \
+    X(Float8_e3m4, 7)                                                                              \
+    X(Float8_e4m3, 8)                                                                              \
+    X(Float8_e4m3b11fnuz, 9)                                                                       \
+    X(Float8_e4m3fn, 10)                                                                           \
+    X(Float8_e4m3fnuz, 11)                                                                         \
+    X(Float8_e5m2, 12)                                                                             \
+    X(Float8_e5m2fnuz, 13)                                                                         \
+    X(Float8_e8m0fnu, 14)                                                                          \
+    X(Float6_e2m3fn, 15)                                                                           \
+    X(Float6_e3m2fn, 16)                                                                           \
+    X(Float4_e2m1fn, 17)                                                                           \
+    X(Bcomplex, 18)
+
+#define DLPACK_ENUMERATOR(name, code) kDL##name = code,
+enum { DLPACK_DTYPE_CODES(DLPACK_ENUMERATOR) };
 
 typedef struct {
     uint32_t major, minor;

@@ -169,6 +169,19 @@ int convert_device(PyObject *pair, void *out) {
     return 0;
 }
 
+PyObject *new_from_fields(PyTypeObject *type, const PyObject *made, size_t keeper_offset,
+                          PyObject *args, PyObject *kwargs) {
+    PyObject *keeper = Py_BuildValue("ON", args, kwargs ? PyDict_Values(kwargs) : PyList_New(0));
+    PyObject *self = keeper ? type->tp_alloc(type, 0) : NULL;
+    if (!self) {
+        Py_XDECREF(keeper);
+        return NULL;
+    }
+    memcpy(self + 1, made + 1, (size_t)type->tp_basicsize - sizeof *self);
+    memcpy((char *)self + keeper_offset, &keeper, sizeof keeper);
+    return self;
+}
+
 int parse_extents(PyObject *sequence, int64_t out[MAX_DIMS]) {
     PyObject *items = PySequence_Tuple(sequence);
     if (!items)

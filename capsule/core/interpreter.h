@@ -25,6 +25,7 @@
     X(DeviceError)                                                                                 \
     X(ExchangeError)                                                                               \
     X(MalformedError)                                                                              \
+    X(UnsupportedError)                                                                            \
     X(OutOfMemoryError)                                                                            \
     X(dtype)                                                                                       \
     X(device)                                                                                      \
@@ -32,8 +33,26 @@
     X(dtype_key)                                                                                   \
     X(source)                                                                                      \
     X(target)                                                                                      \
-    X(to)                                                                                          \
-    X(from_dlpack)                                                                                 \
+    X(device_pair)                                                                                 \
+    X(current_device)                                                                              \
+    X(more_dtypes)                                                                                 \
+    X(Request)                                                                                     \
+    X(Decision)                                                                                    \
+    X(Columns)                                                                                     \
+    X(take_apart)                                                                                  \
+    X(put_together)                                                                                \
+    X(step_text)                                                                                   \
+    X(place_error)                                                                                 \
+    X(read)                                                                                        \
+    X(refuse)                                                                                      \
+    X(overflow)                                                                                    \
+    X(permit)                                                                                      \
+    X(before_copy)                                                                                 \
+    X(after_copy)                                                                                  \
+    X(copy)                                                                                        \
+    X(copy_in_graph)                                                                               \
+    X(not_an_array)                                                                                \
+    X(from_literal)                                                                                \
     X(export_copy)                                                                                 \
     X(array)                                                                                       \
     X(cuda_interface)                                                                              \
@@ -49,6 +68,7 @@
     X(__dlpack__)                                                                                  \
     X(__dlpack_device__)                                                                           \
     X(contiguous)                                                                                  \
+    X(core)                                                                                        \
     X(copy)                                                                                        \
     X(device)                                                                                      \
     X(dl_device)                                                                                   \
@@ -106,6 +126,11 @@ int parse_tristate(PyObject *value, const char *keyword);
 /* Converters for "O&": a dtype key to a DLDataType, a pair of integers to a DLDevice. */
 int convert_dtype(PyObject *key, void *out);
 int convert_device(PyObject *pair, void *out);
+
+/* An object of `type` with the fields of `made`, which borrow from a constructor's arguments. The
+ * field at `keeper_offset` gets a reference that keeps all of those alive. */
+PyObject *new_from_fields(PyTypeObject *type, const PyObject *made, size_t keeper_offset,
+                          PyObject *args, PyObject *kwargs);
 
 /* Reads a sequence of at most MAX_DIMS integers and returns its length. */
 int parse_extents(PyObject *sequence, int64_t out[MAX_DIMS]);

@@ -22,7 +22,9 @@ enum {
     TRAIT_BYTE_STRIDES = 1 << 6,    /* strides count bytes, as they are no multiple of an item */
     TRAIT_PRODUCER_COPIED = 1 << 7, /* the producer made this memory for the export */
     TRAIT_ABSENT = 1 << 8,          /* a shape and a dtype, with no memory behind them */
+    TRAIT_SOURCE_COPIED = 1 << 9,   /* with TRAIT_PRODUCER_COPIED: it has no memory that it lends */
 
+    TRAITS_COPIED = TRAIT_PRODUCER_COPIED | TRAIT_SOURCE_COPIED,
     TRAITS_READ_ONLY = TRAIT_PROTECTED | TRAIT_IMMUTABLE,
     /* A tensor with one of these is only ever the source of a copy. */
     TRAITS_RAW = TRAIT_SWAPPED | TRAIT_CONJUGATED | TRAIT_NEGATED | TRAIT_BYTE_STRIDES,
@@ -60,6 +62,10 @@ static inline bool dtype_is_bool(DLDataType dtype) {
 /* The width of an element under TRAIT_PACKED. Booleans are then Arrow's: one bit each. */
 static inline int64_t dtype_packed_bits(DLDataType dtype) {
     return dtype_is_bool(dtype) ? 1 : dtype_bits(dtype);
+}
+
+static inline bool device_equal(DLDevice a, DLDevice b) {
+    return a.device_type == b.device_type && a.device_id == b.device_id;
 }
 
 static inline bool device_is_host(DLDevice device) {

@@ -105,6 +105,11 @@ void manager_own_object(Manager *manager, PyObject *object) {
     manager->owner = (Owner){release_object, Py_NewRef(object), OWNER_PYTHON};
 }
 
+PyObject *manager_owning_object(const Manager *manager) {
+    const Owner *owner = &manager->root->owner;
+    return owner->release == release_object ? owner->context : NULL;
+}
+
 static void run_release(Manager *root) {
     if (root->owner.release)
         root->owner.release(root->owner.context);
@@ -191,8 +196,7 @@ int manager_traverse(Manager *manager, visitproc visit, void *arg) {
     /* With work pending, the owner may have to outlive the collection that takes the tensor. */
     if (root->order || atomic_load(&manager->count) != 1 || atomic_load(&root->count) != 1)
         return 0;
-    if (root->owner.release == release_object)
-        Py_VISIT((PyObject *)root->owner.context);
+    Py_VISIT(manager_owning_object(root));
     Py_VISIT(root->producer);
     return 0;
 }

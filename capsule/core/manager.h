@@ -71,6 +71,9 @@ Manager *manager_clone(Manager *manager);
 void manager_share_root(Manager *manager, Manager *other);
 void manager_own_object(Manager *manager, PyObject *object);
 
+/* The object (borrowed) that `manager_own_object` gave to the root, or null. */
+PyObject *manager_owning_object(const Manager *manager);
+
 /* Drops one count; the last one releases the owner. Safe on any thread, with or without the GIL,
  * and with an exception pending. Takes null. */
 void manager_release(Manager *manager);

@@ -91,6 +91,15 @@ static PyObject *interned(Cache *cache, long long key, PyObject *make) {
     return value;
 }
 
+PyObject *dtype_object(DLDataType dtype) {
+    return interned(&dtypes, dtype_key(dtype), hooks.dtype);
+}
+
+PyObject *device_object(DLDevice device) {
+    long long key = device.device_id * (1LL << 32) + (uint32_t)device.device_type;
+    return interned(&devices, key, hooks.device);
+}
+
 #define GETTER(name) static PyObject *get_##name(PyObject *self, void *Py_UNUSED(closure))
 
 GETTER(shape) {
@@ -125,7 +134,7 @@ GETTER(nbytes) {
 }
 
 GETTER(dtype) {
-    return interned(&dtypes, dtype_key(DESCRIPTION(MANAGER(self))->dtype), hooks.dtype);
+    return dtype_object(DESCRIPTION(MANAGER(self))->dtype);
 }
 
 /* NumPy's own functions, and JAX's `asarray`, want more of an array's dtype than ours can be. */
@@ -139,9 +148,7 @@ GETTER(numpy_dtype) {
 }
 
 GETTER(device) {
-    DLDevice device = DESCRIPTION(MANAGER(self))->device;
-    long long key = device.device_id * (1LL << 32) + (uint32_t)device.device_type;
-    return interned(&devices, key, hooks.device);
+    return device_object(DESCRIPTION(MANAGER(self))->device);
 }
 
 GETTER(readonly) {

@@ -30,6 +30,10 @@ Manager *tensor_view(PyObject *tensor, PyObject *purpose);
 /* Converter for "O&": borrows a Tensor's manager, without running the guard. */
 int convert_manager(PyObject *tensor, void *out);
 
+/* Python's `DType` and `Device`. */
+PyObject *dtype_object(DLDataType dtype);
+PyObject *device_object(DLDevice device);
+
 /* For higher layers, once the type is ready. The methods must last as long as the process. */
 int tensor_add_attribute(const char *name, PyObject *stolen);
 int tensor_add_methods(PyMethodDef *added);

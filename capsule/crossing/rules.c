@@ -9,7 +9,7 @@ static bool contains(const KeySet *set, uint32_t key) {
     return set->count < 0;
 }
 
-static bool reaches(const Constraints *target, int32_t device_type) {
+bool rules_reach(const Constraints *target, int32_t device_type) {
     return contains(&target->devices, (uint32_t)device_type);
 }
 
@@ -23,11 +23,11 @@ static bool same_memory(DLDevice from, DLDevice to) {
 }
 
 static DLDevice choose_device(DLDevice from, const Constraints *target) {
-    if (reaches(target, from.device_type))
+    if (rules_reach(target, from.device_type))
         return from;
-    if (from.device_type == kDLCUDAManaged && reaches(target, kDLCUDA))
+    if (from.device_type == kDLCUDAManaged && rules_reach(target, kDLCUDA))
         return (DLDevice){kDLCUDA, from.device_id};
-    if (same_memory(from, (DLDevice){kDLCPU, 0}) && reaches(target, kDLCPU))
+    if (same_memory(from, (DLDevice){kDLCPU, 0}) && rules_reach(target, kDLCPU))
         return (DLDevice){kDLCPU, 0};
     return (DLDevice){(int32_t)target->devices.keys[0], 0};
 }
@@ -37,17 +37,58 @@ bool rules_keep_device(const Constraints *target, DLDevice device) {
     return chosen.device_type != kDLCPU && same_memory(device, chosen);
 }
 
-static void check_device(DLDevice from, const Constraints *target, const Request *request,
-                         Verdict *verdict) {
-    verdict->device = from;
-    if (!request->has_device && reaches(target, from.device_type))
-        return;
-    verdict->device = request->has_device ? request->device : choose_device(from, target);
-    if (!same_memory(from, verdict->device)) {
+/* Gives an index to a device that was named without one, and our name to what the target calls so.
+ */
+static int settle(DLDevice *wanted, DLDevice from, const Constraints *target) {
+    bool is_rocm = wanted->device_type == kDLCUDA && target->devices.count >= 0 &&
+                   rules_reach(target, kDLROCM);
+    if (is_rocm) /* PyTorch calls AMD's devices "cuda" */
+        wanted->device_type = kDLROCM;
+    if (wanted->device_type == kDLCPU && (target->cpus == CPUS_ONE || wanted->device_id < 0))
+        wanted->device_id = 0;
+    if (wanted->device_id >= 0)
+        return 0;
+    bool is_there = wanted->device_type == from.device_type ||
+                    (wanted->device_type == kDLCUDA && device_is_cuda(from));
+    wanted->device_id = is_there ? from.device_id : 0;
+    if (is_there || wanted->device_type != kDLCUDA)
+        return 0;
+    PyObject *current = PyObject_CallNoArgs(hooks.current_device);
+    wanted->device_id = current ? (int32_t)PyLong_AsLong(current) : 0;
+    Py_XDECREF(current);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static int check_device(DLDevice from, const Constraints *target, const Request *request,
+                        Verdict *verdict) {
+    DLDevice *to = &verdict->device;
+    *to = request->has_device ? request->device : choose_device(from, target);
+    if (!request->has_device) {
+        if (to->device_type == kDLCPU && target->cpus != CPUS_KEPT)
+            to->device_id = 0;
+        if (to->device_type == from.device_type)
+            return 0;
+        if (to->device_type == kDLCUDA && device_is_host(from))
+            to->device_id = -1;
+    }
+    if (settle(to, from, target) < 0)
+        return -1;
+    if (!same_memory(from, *to)) {
         verdict->reasons |= REASON_DEVICE;
         verdict->asked |= request->has_device ? REASON_DEVICE : 0;
     }
-    verdict->holds &= same_memory(verdict->device, choose_device(verdict->device, target));
+    verdict->holds &= same_memory(*to, choose_device(*to, target));
+    return 0;
+}
+
+static int has_dtype(const Constraints *target, DLDataType dtype) {
+    bool listed = contains(&target->dtypes, dtype_key(dtype));
+    if (listed || target->more_dtypes == Py_None)
+        return listed;
+    PyObject *answer = PyObject_CallFunction(target->more_dtypes, "I", dtype_key(dtype));
+    int has = answer ? answer == Py_True : -1;
+    Py_XDECREF(answer);
+    return has;
 }
 
 static int check_dtype(DLDataType from, const Constraints *target, const Request *request,
@@ -67,9 +108,10 @@ static int check_dtype(DLDataType from, const Constraints *target, const Request
         verdict->reasons |= REASON_DTYPE;
         verdict->asked |= request->has_dtype ? REASON_DTYPE : 0;
     }
-    verdict->holds &= contains(&target->dtypes, dtype_key(dtype));
+    int has = has_dtype(target, dtype);
+    verdict->holds &= has == 1;
     verdict->dtype = dtype;
-    return 0;
+    return has < 0 ? -1 : 0;
 }
 
 static bool is_aligned(const DLTensor *tensor, const Constraints *target) {
@@ -81,23 +123,24 @@ static bool is_aligned(const DLTensor *tensor, const Constraints *target) {
 static void check_layout(const Manager *manager, const Constraints *target, const Request *request,
                          Verdict *verdict) {
     const DLTensor *tensor = DESCRIPTION(manager);
-    bool ragged = manager->traits & TRAIT_BYTE_STRIDES;
-    bool negative = (target->layout >= LAYOUT_NON_NEGATIVE || request->contiguous) &&
-                    layout_has_negative_stride(tensor);
-    if (negative && target->layout >= LAYOUT_NON_NEGATIVE)
+    LayoutRule rule = request->copy == 0 ? target->forced_layout : target->layout;
+    bool in_bytes = manager->traits & TRAIT_BYTE_STRIDES;
+    bool negative =
+        (rule >= LAYOUT_NON_NEGATIVE || request->contiguous) && layout_has_negative_stride(tensor);
+    if (negative && rule >= LAYOUT_NON_NEGATIVE)
         verdict->reasons |= REASON_NEGATIVE_STRIDE;
-    if ((ragged && target->layout != LAYOUT_BYTE_STRIDES) ||
-        (target->layout == LAYOUT_DENSE && !layout_is_dense(tensor)) ||
-        (target->layout == LAYOUT_ROW_MAJOR && !layout_is_row_major(tensor)))
+    if ((in_bytes && rule != LAYOUT_BYTE_STRIDES) ||
+        (rule == LAYOUT_DENSE && !layout_is_dense(tensor)) ||
+        (rule == LAYOUT_ROW_MAJOR && !layout_is_row_major(tensor)))
         verdict->reasons |= REASON_LAYOUT;
     if (!is_aligned(tensor, target))
         verdict->reasons |= REASON_ALIGNMENT;
 
-    if (request->contiguous && (ragged || negative || !layout_is_row_major(tensor)))
+    if (request->contiguous && (in_bytes || negative || !layout_is_row_major(tensor)))
         verdict->asked |= REASON_LAYOUT;
     /* A write to one element of a broadcast view would change others. */
     if (request->writable == 1 &&
-        layout_may_overlap(tensor, ragged ? dtype_itemsize(tensor->dtype) : 1))
+        layout_may_overlap(tensor, in_bytes ? dtype_itemsize(tensor->dtype) : 1))
         verdict->asked |= REASON_LAYOUT;
 }
 
@@ -129,15 +172,19 @@ int rules_check(const Manager *manager, const Constraints *target, const Request
                 Verdict *verdict) {
     const DLTensor *tensor = DESCRIPTION(manager);
     *verdict = (Verdict){.holds = true, .asked = request->copy == 1 ? REASON_REQUESTED : 0};
-    if (check_dtype(tensor->dtype, target, request, verdict) < 0)
+    if (check_dtype(tensor->dtype, target, request, verdict) < 0 ||
+        check_device(tensor->device, target, request, verdict) < 0)
         return -1;
-    check_device(tensor->device, target, request, verdict);
     check_traits(manager, target, request, verdict);
-    if (request->chunked)
+    if (request->chunked) {
         verdict->reasons |= REASON_CHUNKED;
-    else if (manager->size > 0)
+        verdict->asked |= request->contiguous ? REASON_CHUNKED : 0;
+    } else if (manager->size > 0) {
         check_layout(manager, target, request, verdict);
-    if (manager->traits & TRAIT_PRODUCER_COPIED ||
+    }
+    if (manager->traits & TRAIT_SOURCE_COPIED)
+        verdict->reasons |= REASON_SOURCE_COPIES;
+    if ((manager->traits & TRAITS_COPIED) == TRAIT_PRODUCER_COPIED ||
         contains(&target->copied_dtypes, dtype_key(verdict->dtype)) ||
         (target->copies_scalars && tensor->ndim == 0))
         verdict->reasons |= REASON_TARGET_COPIES;
@@ -171,9 +218,10 @@ void rules_conform(Manager *manager, const Constraints *target, DLDevice device,
 }
 
 int rules_init(PyObject *module) {
-    PyObject *reasons = Py_BuildValue("(ssssssssssss)", "requested", "negative_stride", "layout",
-                                      "alignment", "read_only", "byte_order", "lazy_view", "dtype",
-                                      "device", "chunked", "bit_packed", "target_copies");
+    PyObject *reasons =
+        Py_BuildValue("(sssssssssssss)", "requested", "negative_stride", "layout", "alignment",
+                      "read_only", "byte_order", "lazy_view", "dtype", "device", "chunked",
+                      "bit_packed", "target_copies", "source_copies");
     int status = PyModule_AddObjectRef(module, "REASONS", reasons);
     Py_XDECREF(reasons);
     return status;

@@ -18,6 +18,7 @@ enum {
     REASON_CHUNKED = 1 << 9,
     REASON_BIT_PACKED = 1 << 10,
     REASON_TARGET_COPIES = 1 << 11,
+    REASON_SOURCE_COPIES = 1 << 12,
 };
 
 typedef enum {
@@ -40,6 +41,12 @@ typedef enum {
     PACKING_BOOLS,  /* booleans are bits */
 } PackingRule;
 
+typedef enum {
+    CPUS_ONE,   /* it does not tell "cpu:1" from "cpu:0" */
+    CPUS_NAMED, /* it uses the one that is asked for */
+    CPUS_KEPT,  /* and otherwise the source's */
+} CpuRule;
+
 typedef struct {
     int count; /* -1: every one */
     uint32_t keys[MAX_DIMS];
@@ -47,6 +54,8 @@ typedef struct {
 
 typedef struct {
     LayoutRule layout;
+    LayoutRule forced_layout; /* what it takes under copy=False */
+    CpuRule cpus;
     ReadOnlyRule read_only;
     PackingRule packing;
     int64_t alignment; /* bytes; 0: the item size */
@@ -54,6 +63,7 @@ typedef struct {
     KeySet copied_dtypes; /* those that it takes only by copying them itself */
     KeySet devices;       /* device types; memory that it cannot reach goes to the first */
     bool copies_scalars;
+    PyObject *more_dtypes;    /* `(key) -> bool`, for those that `dtypes` lacks; or None */
     PyObject *allows_64_bits; /* a callable, or None for always */
 } Constraints;
 
@@ -62,7 +72,7 @@ typedef struct {
     int copy, writable; /* -1 for None */
     bool contiguous, chunked, has_dtype, has_device;
     DLDataType dtype;
-    DLDevice device;
+    DLDevice device; /* its index is -1 if none was named */
 } Request;
 
 typedef struct {
@@ -74,9 +84,11 @@ typedef struct {
     bool packed;
 } Verdict;
 
-/* Fails only if `allows_64_bits` raises. */
+/* Fails only if Python, when it is asked, raises. */
 int rules_check(const Manager *manager, const Constraints *target, const Request *request,
                 Verdict *verdict);
+
+bool rules_reach(const Constraints *target, int32_t device_type);
 
 /* Whether the target takes device memory on this device, rather than a copy on another. */
 bool rules_keep_device(const Constraints *target, DLDevice device);

@@ -1,5 +1,6 @@
 #include "crossing/source.h"
 
+#include "crossing/target.h"
 #include "protocols/buffer.h"
 #include "core/cache.h"
 #include "protocols/capsules.h"
@@ -48,7 +49,7 @@ static bool is_on_host(const Manager *manager) {
 
 /* A caller's stream may be meant for a device that host memory is about to be copied to, so it is
  * looked at only for device memory. */
-Manager *source_read_protocol(const Source *source, PyObject *object, const Consumer *consumer) {
+static Manager *read_by_protocol(const Source *source, PyObject *object, const Consumer *consumer) {
     DLDevice device;
     StreamChoice choice;
     if (ask_device(object, &device) < 0 ||
@@ -95,7 +96,7 @@ static Manager *put_in_order(Manager *manager, const Source *source, PyObject *o
     }
     uint32_t signs = manager->traits & (TRAIT_CONJUGATED | TRAIT_NEGATED);
     manager_release(manager);
-    if ((manager = source_read_protocol(source, object, consumer)))
+    if ((manager = read_by_protocol(source, object, consumer)))
         manager->traits |= signs;
     return manager;
 }
@@ -142,7 +143,7 @@ static Manager *follow_route(const Source *source, PyObject *object, const Consu
         return source->stream_of == Py_None ? handed_over(manager, consumer)
                                             : put_in_order(manager, source, object, consumer);
     case ROUTE_PROTOCOL:
-        return source_read_protocol(source, object, consumer);
+        return read_by_protocol(source, object, consumer);
     default:
         return NULL;
     }
@@ -162,58 +163,72 @@ static bool route_applies(const Source *source, PyObject *object) {
     return applies;
 }
 
-Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer) {
-    Manager *manager =
-        route_applies(source, object) ? follow_route(source, object, consumer) : NULL;
+static Manager *finish_reading(const Source *source, PyObject *object, Manager *manager) {
     if (manager && source->immutable)
         manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_IMMUTABLE;
-    if (!manager && source->declines && PyErr_ExceptionMatches(PyExc_Exception) &&
-        !PyErr_ExceptionMatches(PyExc_MemoryError) && !PyErr_ExceptionMatches(hooks.DeviceError))
-        PyErr_Clear();
+    /* Some capsules, such as onnxruntime's, leave it to the exporter to keep the memory alive. */
+    if (manager && !source->trusted && manager->root == manager && !manager->producer &&
+        manager->owner.kind == OWNER_FOREIGN)
+        manager->producer = Py_NewRef(object);
     return manager;
 }
 
-static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"route",    "table",     "helper",       "when",
-                               "kind_of",  "kinds",     "home",         "immutable",
-                               "declines", "stream_of", "needs_stream", NULL};
-    int route, immutable = 0, declines = 0, needs_stream = 0;
-    PyObject *capsule = Py_None, *helper = Py_None, *when = Py_None, *home = Py_None;
-    PyObject *kind_of = Py_None, *kinds = Py_None, *stream_of = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "i|$OOOOOOppOp", keywords, &route, &capsule,
-                                     &helper, &when, &kind_of, &kinds, &home, &immutable, &declines,
-                                     &stream_of, &needs_stream))
-        return NULL;
-    const DLPackExchangeAPI *table = exchange_table_of(capsule);
-    if ((route == ROUTE_TABLE && !table) ||
-        (route == ROUTE_PYTORCH &&
-         !(table && table->dltensor_from_py_object_no_sync && pytorch_calls_are_valid(helper))))
-        return PyErr_Format(hooks.ArgumentError, "this route needs a DLPack 1.x exchange table.");
-    Source *self = (Source *)type->tp_alloc(type, 0);
-    if (!self)
-        return NULL;
-    self->route = (Route)route;
-    self->table = table;
-    self->helper = Py_NewRef(helper);
-    self->when = Py_NewRef(when);
-    self->kind_of = Py_NewRef(kind_of);
-    self->kinds = Py_NewRef(kinds);
-    self->home = Py_NewRef(home);
-    self->immutable = immutable;
-    self->declines = declines;
-    self->stream_of = Py_NewRef(stream_of);
-    self->needs_stream = needs_stream;
-    return (PyObject *)self;
+Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer) {
+    Manager *manager =
+        route_applies(source, object) ? follow_route(source, object, consumer) : NULL;
+    if (!manager && source->declines && PyErr_ExceptionMatches(PyExc_Exception) &&
+        !PyErr_ExceptionMatches(PyExc_MemoryError) && !PyErr_ExceptionMatches(hooks.DeviceError))
+        PyErr_Clear();
+    return finish_reading(source, object, manager);
 }
 
-static void source_dealloc(PyObject *object) {
-    Source *self = (Source *)object;
-    Py_DECREF(self->helper);
-    Py_DECREF(self->when);
-    Py_DECREF(self->kind_of);
-    Py_DECREF(self->kinds);
-    Py_DECREF(self->home);
-    Py_DECREF(self->stream_of);
+int source_keep(const Source *source, PyObject *object, const Manager *manager) {
+    if (source->keep == Py_None || manager->size == 0 || !is_on_host(manager))
+        return 0;
+    if (source->route == ROUTE_PYTORCH && pytorch_forbid_resizing(object, manager, source->helper))
+        return 0;
+    PyObject *result = PyErr_Occurred() ? NULL : PyObject_CallOneArg(source->keep, object);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"role",         "route",    "table",    "helper",
+                               "when",         "kind_of",  "kinds",    "stream_of",
+                               "home",         "detached", "keep",     "immutable",
+                               "needs_stream", "trusted",  "declines", NULL};
+    Source made = {.helper = Py_None,
+                   .when = Py_None,
+                   .kind_of = Py_None,
+                   .kinds = Py_None,
+                   .stream_of = Py_None,
+                   .home = Py_None,
+                   .detached = Py_None,
+                   .keep = Py_None};
+    int role = ROLE_ARRAY, route = ROUTE_PYTHON, immutable = 0, needs_stream = 0, trusted = 0,
+        declines = 0;
+    PyObject *table = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$iiOOOOOOOOOpppp", keywords, &role, &route,
+                                     &table, &made.helper, &made.when, &made.kind_of, &made.kinds,
+                                     &made.stream_of, &made.home, &made.detached, &made.keep,
+                                     &immutable, &needs_stream, &trusted, &declines))
+        return NULL;
+    made.role = (Role)role;
+    made.route = (Route)route;
+    made.table = exchange_table_of(table);
+    made.immutable = immutable;
+    made.needs_stream = needs_stream;
+    made.trusted = trusted;
+    made.declines = declines;
+    if ((route == ROUTE_TABLE && !made.table) ||
+        (route == ROUTE_PYTORCH && !(made.table && made.table->dltensor_from_py_object_no_sync &&
+                                     pytorch_calls_are_valid(made.helper))))
+        return PyErr_Format(hooks.ArgumentError, "this route needs a DLPack 1.x exchange table.");
+    return new_from_fields(type, &made.ob_base, offsetof(Source, arguments), args, kwargs);
+}
+
+static void source_dealloc(PyObject *self) {
+    Py_DECREF(((Source *)self)->arguments);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -225,15 +240,26 @@ static PyTypeObject SourceType = {
     .tp_dealloc = source_dealloc,
 };
 
-static PyObject *home_of(PyObject *Py_UNUSED(module), PyObject *object) {
-    Source *source = source_for(object);
-    PyObject *home = source ? Py_NewRef(source->home) : NULL;
+/* By the type's route, else through `__dlpack__` if `insists`, else None. */
+static PyObject *read_object(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x;
+    Consumer consumer;
+    int keeps, insists;
+    if (!PyArg_ParseTuple(args, "OO&Opp", &x, convert_finder, &consumer.finder, &consumer.stream,
+                          &keeps, &insists))
+        return NULL;
+    Source *source = source_for(x);
+    Manager *manager = source ? source_read(source, x, &consumer) : NULL;
+    if (!manager && insists && !PyErr_Occurred())
+        manager = finish_reading(source, x, read_by_protocol(source, x, &consumer));
+    if (manager && keeps)
+        manager = unless_failed(source_keep(source, x, manager), manager);
     Py_XDECREF(source);
-    return home;
+    return manager || PyErr_Occurred() ? tensor_new(manager) : Py_NewRef(Py_None);
 }
 
 static PyMethodDef functions[] = {
-    {"home_of", home_of, METH_O, NULL},
+    {"read", read_object, METH_VARARGS, NULL},
     {0},
 };
 

@@ -15,19 +15,32 @@ typedef enum {
     ROUTE_PROTOCOL, /* `__dlpack__` */
 } Route;
 
+typedef enum {
+    ROLE_ARRAY,     /* or anything else that has to be read to find out */
+    ROLE_VALUE,     /* never an array: it passes through */
+    ROLE_CONTAINER, /* never an array: it is walked */
+    ROLE_VARIABLE,  /* it stands for `helper(object)` */
+} Role;
+
 typedef struct {
     PyObject_HEAD
+    PyObject *arguments; /* owns the objects below, which are None where they do not apply */
+    Role role;
     Route route;
     const DLPackExchangeAPI *table;
     PyObject *helper;
-    PyObject *when;            /* the route applies only while `when()` is True; or None */
-    PyObject *kind_of, *kinds; /* and only if `kind_of(object) in kinds`; or None */
+    PyObject *when;            /* the route applies only while `when()` is True */
+    PyObject *kind_of, *kinds; /* and only if `kind_of(object) in kinds` */
     /* `(object, index) -> stream`, for a route that orders nothing itself: the CUDA stream of the
-     * object's pending work, in whose order its allocator also reuses memory. Or None. */
+     * object's pending work, in whose order its allocator also reuses memory. */
     PyObject *stream_of;
-    PyObject *home;    /* the Target that these objects belong to, or None */
-    bool immutable;    /* by convention, whatever the export says */
-    bool needs_stream; /* its `__dlpack__` mistakes -1 for a handle */
+    PyObject *home; /* the Target that these objects belong to */
+    PyObject
+        *detached;  /* `(object) -> view` that autodiff does not follow, or None if it does not */
+    PyObject *keep; /* `(object)`: stops it from freeing host memory that is being shared */
+    bool immutable; /* by convention, whatever the export says */
+    bool needs_stream; /* its `__dlpack__` blocks the host unless it is given a stream */
+    bool trusted;      /* its export is known to keep the memory alive */
     bool declines;     /* where the route fails, Python knows another or a better message */
 } Source;
 
@@ -40,8 +53,8 @@ void source_forget(void);
  */
 Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer);
 
-/* Reads an object through `__dlpack__`, in order on the consumer's stream. */
-Manager *source_read_protocol(const Source *source, PyObject *object, const Consumer *consumer);
+/* Called before memory that was read from `object` is shared. Reading alone changes nothing. */
+int source_keep(const Source *source, PyObject *object, const Manager *manager);
 
 int source_init(PyObject *module);
 

@@ -71,57 +71,44 @@ static int convert_key_set(PyObject *keys, void *out) {
 }
 
 static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"layout",         "read_only",
-                               "packing",        "alignment",
-                               "dtypes",         "copied_dtypes",
-                               "devices",        "copies_scalars",
-                               "allows_64_bits", "way",
-                               "shortcut",       "receive",
-                               "current_stream", NULL};
-    Constraints constraints;
-    int layout, read_only, packing, copies_scalars, way;
+    static char *keywords[] = {"layout",    "forced_layout",  "cpus",        "read_only",
+                               "packing",   "alignment",      "dtypes",      "copied_dtypes",
+                               "devices",   "copies_scalars", "more_dtypes", "allows_64_bits",
+                               "way",       "shortcut",       "receive",     "current_stream",
+                               "framework", "device_of",      "unplace",     NULL};
+    Target made = {0};
+    Constraints *rules = &made.constraints;
+    int layout, forced_layout, cpus, read_only, packing, copies_scalars, way;
     long long alignment;
-    PyObject *shortcut, *receive, *current_stream;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "iiiLO&O&O&pOiOOO", keywords, &layout, &read_only, &packing, &alignment,
-            convert_key_set, &constraints.dtypes, convert_key_set, &constraints.copied_dtypes,
-            convert_key_set, &constraints.devices, &copies_scalars, &constraints.allows_64_bits,
-            &way, &shortcut, &receive, &current_stream))
+            args, kwargs, "iiiiiLO&O&O&pOOiOOOOOO", keywords, &layout, &forced_layout, &cpus,
+            &read_only, &packing, &alignment, convert_key_set, &rules->dtypes, convert_key_set,
+            &rules->copied_dtypes, convert_key_set, &rules->devices, &copies_scalars,
+            &rules->more_dtypes, &rules->allows_64_bits, &way, &made.shortcut, &made.receive,
+            &made.streams.current, &made.framework, &made.device_of, &made.unplace))
         return NULL;
-    const DLPackExchangeAPI *table = way == WAY_TABLE ? exchange_table_of(shortcut) : NULL;
-    bool sound_shortcut = PyTuple_Check(shortcut) && PyTuple_GET_SIZE(shortcut) > 0 &&
-                          PyTuple_GET_SIZE(shortcut) <= MAX_SHORTCUT_ARGUMENTS;
-    if ((way == WAY_TABLE && !table) || (way == WAY_CAPSULE && !sound_shortcut) ||
-        constraints.devices.count == 0)
+    rules->layout = (LayoutRule)layout;
+    rules->forced_layout = (LayoutRule)forced_layout;
+    rules->cpus = (CpuRule)cpus;
+    rules->read_only = (ReadOnlyRule)read_only;
+    rules->packing = (PackingRule)packing;
+    rules->alignment = alignment;
+    rules->copies_scalars = copies_scalars;
+    made.way = (Way)way;
+    made.table = way == WAY_TABLE ? exchange_table_of(made.shortcut) : NULL;
+    bool sound_shortcut = PyTuple_Check(made.shortcut) && PyTuple_GET_SIZE(made.shortcut) > 0 &&
+                          PyTuple_GET_SIZE(made.shortcut) <= MAX_SHORTCUT_ARGUMENTS;
+    if ((way == WAY_TABLE && !made.table) || (way == WAY_CAPSULE && !sound_shortcut) ||
+        rules->devices.count == 0)
         return PyErr_Format(hooks.ArgumentError, "a target needs a device and a way in.");
-
-    Target *self = (Target *)type->tp_alloc(type, 0);
-    if (!self)
-        return NULL;
-    constraints.layout = (LayoutRule)layout;
-    constraints.read_only = (ReadOnlyRule)read_only;
-    constraints.packing = (PackingRule)packing;
-    constraints.alignment = alignment;
-    constraints.copies_scalars = copies_scalars;
-    Py_INCREF(constraints.allows_64_bits);
-    self->constraints = constraints;
-    self->way = (Way)way;
-    self->table = table;
-    self->shortcut = Py_NewRef(shortcut);
-    self->receive = Py_NewRef(receive);
-    self->streams.current = Py_NewRef(current_stream);
-    for (int32_t type = 0; current_stream != Py_None && type < 32; type++)
-        self->streams.device_types |= (uint32_t)rules_keep_device(&constraints, (DLDevice){type, 0})
-                                      << type;
-    return (PyObject *)self;
+    for (int32_t code = 0; made.streams.current != Py_None && code < 32; code++)
+        made.streams.device_types |= (uint32_t)rules_keep_device(rules, (DLDevice){code, 0})
+                                     << code;
+    return new_from_fields(type, &made.ob_base, offsetof(Target, arguments), args, kwargs);
 }
 
-static void target_dealloc(PyObject *object) {
-    Target *self = (Target *)object;
-    Py_DECREF(self->constraints.allows_64_bits);
-    Py_DECREF(self->shortcut);
-    Py_DECREF(self->receive);
-    Py_DECREF(self->streams.current);
+static void target_dealloc(PyObject *self) {
+    Py_DECREF(((Target *)self)->arguments);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -142,6 +129,27 @@ int convert_finder(PyObject *target, void *out) {
     return 1;
 }
 
+static PyObject *deliver(PyObject *Py_UNUSED(module), PyObject *args) {
+    Manager *manager;
+    Target *target;
+    DLDevice device;
+    PyObject *given;
+    int writable;
+    if (!PyArg_ParseTuple(args, "O&O!O&O", convert_manager, &manager, &TargetType, &target,
+                          convert_device, &device, &given) ||
+        (writable = parse_tristate(given, "writable")) < -1 || !(manager = manager_clone(manager)))
+        return NULL;
+    manager->traits &= ~(uint32_t)TRAITS_COPIED;
+    return target_deliver(target, manager, device, writable);
+}
+
+static PyMethodDef functions[] = {
+    {"deliver", deliver, METH_VARARGS, NULL},
+    {0},
+};
+
 int target_init(PyObject *module) {
+    if (PyModule_AddFunctions(module, functions) < 0)
+        return -1;
     return PyModule_AddType(module, &TargetType);
 }

@@ -15,12 +15,16 @@ typedef enum {
 
 typedef struct {
     PyObject_HEAD
+    PyObject *arguments; /* owns the objects below */
     Constraints constraints;
     Way way;
     const DLPackExchangeAPI *table;
     PyObject *shortcut;
     PyObject *receive;
     StreamFinder streams;
+    PyObject *framework; /* its description in Python */
+    PyObject *device_of; /* `(example) -> device`, or None if the example names none */
+    PyObject *unplace;   /* `(result, source) -> result`, when no device was asked for; or None */
 } Target;
 
 extern PyTypeObject TargetType;

@@ -88,19 +88,6 @@ static PyObject *cuda_transfer(PyObject *Py_UNUSED(module), PyObject *args) {
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *stream_for(PyObject *Py_UNUSED(module), PyObject *args) {
-    Consumer consumer;
-    DLDevice device;
-    StreamChoice choice;
-    if (!PyArg_ParseTuple(args, "O&O&O", convert_device, &device, convert_finder, &consumer.finder,
-                          &consumer.stream) ||
-        consumer_choose_stream(&consumer, device, &choice) < 0)
-        return NULL;
-    PyObject *argument = Py_NewRef(choice.argument);
-    choice_clear(&choice);
-    return argument;
-}
-
 /* `after` is the stream that a producer has named, or None for the work on record. */
 static PyObject *hand_over(PyObject *Py_UNUSED(module), PyObject *args) {
     Manager *manager;
@@ -131,7 +118,6 @@ static PyObject *lose_track(PyObject *Py_UNUSED(module), PyObject *tensor) {
 static PyMethodDef functions[] = {
     {"cuda_empty", cuda_empty, METH_VARARGS, NULL},
     {"cuda_transfer", cuda_transfer, METH_VARARGS, NULL},
-    {"stream_for", stream_for, METH_VARARGS, NULL},
     {"hand_over", hand_over, METH_VARARGS, NULL},
     {"wait_for", wait_for, METH_O, NULL},
     {"lose_track", lose_track, METH_O, NULL},

@@ -57,8 +57,7 @@ static PyObject *dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
         (given[DL_DEVICE] != Py_None && !convert_device(given[DL_DEVICE], &wanted)))
         return NULL;
 
-    bool as_it_is =
-        copy != 1 && wanted.device_type == here.device_type && wanted.device_id == here.device_id;
+    bool as_it_is = copy != 1 && device_equal(wanted, here);
     PyObject *tensor =
         as_it_is ? Py_NewRef(self)
                  : PyObject_CallFunction(hooks.export_copy, "O(ii)O", self, wanted.device_type,

@@ -11,24 +11,51 @@
 /* Set on the results of np.broadcast_arrays, which NumPy itself exports as read-only. */
 #define NPY_ARRAY_WARN_ON_WRITE (1u << 31)
 
-/* Filled by Python at import, because ml_dtypes gets its type numbers at run time. */
+/* Filled by Python, because ml_dtypes gets its type numbers at run time. Its types are added only
+ * when a look-up first fails, since importing it takes longer than all the rest. */
 static struct {
     PyArray_Descr *descr;
     int type_number;
     DLDataType dtype;
 } dtypes[64];
-static size_t dtype_count;
+static _Atomic size_t dtype_count;
+
+/* These two give COUNT(dtypes) for what is not in the table. */
+static size_t place_of_type(int type_number) {
+    size_t count = dtype_count;
+    for (size_t place = 0; place < count; place++)
+        if (dtypes[place].type_number == type_number)
+            return place;
+    return COUNT(dtypes);
+}
+
+static size_t place_of_dtype(DLDataType dtype) {
+    size_t count = dtype_count;
+    for (size_t place = 0; place < count; place++)
+        if (dtype_equal(dtypes[place].dtype, dtype))
+            return place;
+    return COUNT(dtypes);
+}
+
+static bool load_more_dtypes(void) {
+    PyObject *result = PyObject_CallNoArgs(hooks.more_dtypes);
+    Py_XDECREF(result);
+    return result != NULL;
+}
 
 static PyObject *add_numpy_dtype(PyObject *Py_UNUSED(module), PyObject *args) {
     PyArray_Descr *descr;
     DLDataType dtype;
     if (!PyArg_ParseTuple(args, "O!O&", &PyArrayDescr_Type, &descr, convert_dtype, &dtype))
         return NULL;
+    if (place_of_type(descr->type_num) < dtype_count)
+        Py_RETURN_NONE;
     if (dtype_count == COUNT(dtypes))
         return PyErr_Format(PyExc_OverflowError, "the table of NumPy dtypes is full");
     dtypes[dtype_count].descr = (PyArray_Descr *)Py_NewRef(descr);
     dtypes[dtype_count].type_number = descr->type_num;
-    dtypes[dtype_count++].dtype = dtype;
+    dtypes[dtype_count].dtype = dtype;
+    dtype_count++;
     Py_RETURN_NONE;
 }
 
@@ -74,10 +101,10 @@ static Manager *manager_under(PyObject *array) {
 
 Manager *import_ndarray(PyObject *object) {
     PyArrayObject *array = (PyArrayObject *)object;
-    size_t known = 0;
-    while (known < dtype_count && dtypes[known].type_number != PyArray_TYPE(array))
-        known++;
-    if (known == dtype_count)
+    size_t known = place_of_type(PyArray_TYPE(array));
+    if (known == COUNT(dtypes) && PyArray_ISUSERDEF(array) && load_more_dtypes())
+        known = place_of_type(PyArray_TYPE(array));
+    if (known == COUNT(dtypes))
         return NULL;
 
     int64_t shape[MAX_DIMS], strides[MAX_DIMS];
@@ -111,10 +138,13 @@ Manager *import_ndarray(PyObject *object) {
 
 static PyObject *new_array(const Manager *manager) {
     const DLTensor *tensor = DESCRIPTION(manager);
-    size_t known = 0;
-    while (known < dtype_count && !dtype_equal(dtypes[known].dtype, tensor->dtype))
-        known++;
-    if (known == dtype_count || !device_is_host(tensor->device) ||
+    size_t known = place_of_dtype(tensor->dtype);
+    if (known == COUNT(dtypes)) {
+        if (!load_more_dtypes())
+            return NULL;
+        known = place_of_dtype(tensor->dtype);
+    }
+    if (known == COUNT(dtypes) || !device_is_host(tensor->device) ||
         manager->traits & (TRAIT_PACKED | TRAIT_ABSENT | (TRAITS_RAW & ~TRAIT_BYTE_STRIDES)))
         return PyErr_Format(hooks.ExchangeError, "NumPy cannot view this tensor as it is. Use "
                                                  "dl.to(x, 'numpy'), which says why.");

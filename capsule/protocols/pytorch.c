@@ -12,6 +12,8 @@ enum {
     NUMPY,
     INT8,
     UINT8,
+    FORWARD_AD,
+    DUAL_LEVEL,
     CALL_COUNT
 };
 
@@ -19,7 +21,8 @@ enum {
 
 bool pytorch_calls_are_valid(PyObject *calls) {
     return PyTuple_Check(calls) && PyTuple_GET_SIZE(calls) == CALL_COUNT &&
-           Py_TYPE(CALL(REQUIRES_GRAD))->tp_descr_get && Py_TYPE(CALL(DTYPE))->tp_descr_get;
+           Py_TYPE(CALL(REQUIRES_GRAD))->tp_descr_get && Py_TYPE(CALL(DTYPE))->tp_descr_get &&
+           PyDict_Check(CALL(FORWARD_AD));
 }
 
 static PyObject *get(PyObject *property, PyObject *tensor) {
@@ -48,6 +51,12 @@ static int ask(PyObject *method, PyObject *object) {
     return is(call(method, object), Py_True);
 }
 
+/* Inside `forward_ad.dual_level`, any tensor may carry a tangent. */
+static bool may_be_dual(PyObject *calls) {
+    PyObject *level = PyDict_GetItem(CALL(FORWARD_AD), CALL(DUAL_LEVEL));
+    return !level || PyLong_AsLong(level) >= 0;
+}
+
 /* The tensor's traits, or -1 if it is not for this route. */
 static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
     if (dtype.code == kDLInt || dtype.code == kDLUInt) {
@@ -55,7 +64,7 @@ static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
         if (dtype.bits == 8 &&
             is(get(CALL(DTYPE), tensor), CALL(dtype.code == kDLInt ? INT8 : UINT8)) != 1)
             return -1;
-    } else if (is(get(CALL(REQUIRES_GRAD), tensor), Py_False) != 1) {
+    } else if (is(get(CALL(REQUIRES_GRAD), tensor), Py_False) != 1 || may_be_dual(calls)) {
         return -1;
     }
     int negated = ask(CALL(IS_NEG), tensor);
@@ -72,7 +81,8 @@ static uint64_t ask_number(PyObject *method, PyObject *object) {
     return value;
 }
 
-/* Shrinking a storage, as sharded training does, leaves its tensors' shapes as they were. */
+/* Shrinking a storage, as sharded training does, leaves its tensors' shapes as they were. And a
+ * `resize_` that fails has already changed the shape. */
 static bool lies_within(const Manager *manager, PyObject *storage, PyObject *calls) {
     const DLTensor *tensor = DESCRIPTION(manager);
     int64_t reach = 1;
@@ -86,30 +96,27 @@ static bool lies_within(const Manager *manager, PyObject *storage, PyObject *cal
 
 /* `resize_` would free the memory under us. PyTorch's one way to forbid it is `Tensor.numpy()`,
  * which marks the storage for good, so only a storage's first crossing pays for the call. */
-static int forbid_resizing(const Manager *manager, PyObject *tensor, PyObject *storage,
-                           PyObject *calls) {
-    int resizable = manager->size > 0 ? ask(CALL(RESIZABLE), storage) : 0;
-    if (resizable <= 0)
-        return resizable;
-    if (!lies_within(manager, storage, calls))
-        return -1;
-    return is(call(CALL(NUMPY), tensor), NULL);
+bool pytorch_forbid_resizing(PyObject *tensor, const Manager *manager, PyObject *calls) {
+    PyObject *storage = manager_owning_object(manager);
+    int resizable = storage ? ask(CALL(RESIZABLE), storage) : -1;
+    bool done = resizable == 0 || (resizable == 1 && is(call(CALL(NUMPY), tensor), NULL) == 0);
+    if (!done && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    return done;
 }
 
 Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
     DLTensor description;
     if (table->dltensor_from_py_object_no_sync(tensor, &description) != 0)
         return NULL;
-    bool on_cpu = description.device.device_type == kDLCPU;
-    if (!on_cpu && description.device.device_type != kDLCUDA)
+    if (description.device.device_type != kDLCPU && description.device.device_type != kDLCUDA)
         return NULL;
     /* First, since the description points into the tensor, and the calls below drop the GIL. */
     Manager *manager = manager_new(&description, 0);
     int traits = manager ? read_traits(tensor, description.dtype, calls) : -1;
     /* The storage, unlike the tensor, keeps the memory through `set_` and `tensor.data = ...`. */
     PyObject *storage = traits >= 0 ? call(CALL(STORAGE), tensor) : NULL;
-    if (storage && (on_cpu ? forbid_resizing(manager, tensor, storage, calls) == 0
-                           : manager->size == 0 || lies_within(manager, storage, calls))) {
+    if (storage && (manager->size == 0 || lies_within(manager, storage, calls))) {
         manager->traits = (uint32_t)traits;
         manager_own_object(manager, storage);
     } else {

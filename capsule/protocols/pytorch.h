@@ -9,6 +9,9 @@
  * tensor to that file, which can say what is wrong with it. */
 Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls);
 
+/* For a tensor that was read so. False leaves it to Python, as for a dtype that NumPy lacks. */
+bool pytorch_forbid_resizing(PyObject *tensor, const Manager *manager, PyObject *calls);
+
 bool pytorch_calls_are_valid(PyObject *calls);
 
 #endif

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge import ops
+from dlbridge import ops, trees
 from dlbridge._capsule import Tensor
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.transforms import jvp, vjp
-from dlbridge.eager import trees
 from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import GradientError
 from dlbridge.eager.specs import is_complex
@@ -158,7 +157,7 @@ def check_gradients(
         )
     if not isinstance(args, tuple | list):
         raise ArgumentError("args must be a tuple with an entry for each argument, such as (x,).")
-    leaves, structure = trees.flatten(tuple(args))
+    leaves, structure = trees.split(tuple(args))
     leaves = [as_tensor(x) if is_array(x) or type(x) in (float, complex) else x for x in leaves]
     xs = [x for x in leaves if recording.varies(x)]
     if not xs:
@@ -171,7 +170,7 @@ def check_gradients(
         given = trees.unflatten(
             structure, [next(rest) if recording.varies(x) else x for x in leaves]
         )
-        return [y for y in trees.flatten(f(*given))[0] if recording.varies(y)]
+        return [y for y in trees.split(f(*given))[0] if recording.varies(y)]
 
     ys = flat(*xs)
     if not ys:

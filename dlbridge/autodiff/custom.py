@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dlbridge import trees
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff.recording import Recorder
 from dlbridge.devices import Device
-from dlbridge.eager import scope, trees
+from dlbridge.eager import scope
 from dlbridge.eager.dispatch import OPS, CheckedOp, Op, apply, as_tensor, is_array, proceed
 from dlbridge.eager.errors import GradientError, describe
 from dlbridge.eager.specs import HOST, INEXACT
@@ -98,7 +99,7 @@ def _tensors(leaves: list[Any]) -> tuple[Tensor, ...]:
 
 def _run_forward(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
     """The recorders see these ops too, so that the rules can be differentiated in turn."""
-    captures = _Captures(name, _tensors(trees.flatten(args)[0]))
+    captures = _Captures(name, _tensors(trees.split(args)[0]))
     token = scope.exports_allowed.set((*scope.exports_allowed.get(), *captures.recorders))
     chain = scope.current.get().chain
     try:
@@ -109,17 +110,17 @@ def _run_forward(function: Callable[..., Any], name: str, args: Any, kwargs: Any
     rules = returned[1:] if isinstance(returned, tuple) and len(returned) in (2, 3) else ()
     if not any(map(callable, rules)) or not all(rule is None or callable(rule) for rule in rules):
         raise ArgumentTypeError(f"{name} must return (result, vjp) or (result, vjp, jvp).")
-    for y in trees.flatten(returned[0])[0]:
+    for y in trees.split(returned[0])[0]:
         captures.check(y)
     return returned
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "the function")
-    leaves, nesting = trees.flatten(args)
+    leaves, nesting = trees.split(args)
     leaves = [as_tensor(x) if is_array(x) else x for x in leaves]
     result, *rules = _run_forward(function, name, trees.unflatten(nesting, leaves), kwargs)
-    outputs, shape = trees.flatten(result)
+    outputs, shape = trees.split(result)
     outputs = [as_tensor(y) if is_array(y) else y for y in outputs]
 
     # To the recorders, the call is one op whose kernel has run already.

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dlbridge import trees
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.tape import GradientTape
-from dlbridge.eager import scope, trees
+from dlbridge.eager import scope
 from dlbridge.eager.dispatch import Op
 from dlbridge.eager.errors import CutGradientError, GradientError, NoDerivativeError
 from dlbridge.eager.specs import INEXACT
@@ -128,7 +129,7 @@ class ForwardAccumulator:
 
     def __init__(self, primals: Any, tangents: Any) -> None:
         self._recorder = _Accumulator()
-        leaves, structure = trees.flatten(primals)
+        leaves, structure = trees.split(primals)
         for x, t in zip(leaves, trees.leaves_like(structure, tangents, "tangents"), strict=True):
             recording.differentiable(x, "a primal")
             if self._recorder.tangent(x) is not None:
@@ -150,7 +151,7 @@ class ForwardAccumulator:
         unconnected: "none" or "zero", for a target that does not depend on the primals.
         """
         fills = recording.wants_zeros(unconnected)
-        leaves, structure = trees.flatten(targets)
+        leaves, structure = trees.split(targets)
         tangents = []
         for y in leaves:
             latest = self._recorder.current(recording.differentiable(y, "a target"))

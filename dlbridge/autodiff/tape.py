@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from dlbridge import trees
 from dlbridge._capsule import Tensor, serial_of, tick
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
 from dlbridge.autodiff.mutations import Mutations, is_sweeping
-from dlbridge.eager import scope, trees
+from dlbridge.eager import scope
 from dlbridge.eager.dispatch import Op
 from dlbridge.eager.errors import GradientError, describe
 from dlbridge.eager.locks import new_lock
@@ -300,7 +301,7 @@ class GradientTape:
     def watch(self, tensors: Any) -> None:
         """Starts recording the ops on a tensor, or on each tensor of a container."""
         self._recorder.check_not_consumed()
-        for x in trees.flatten(tensors)[0]:
+        for x in trees.split(tensors)[0]:
             self._recorder.watch(recording.differentiable(x, "what a tape watches"))
 
     def gradient(
@@ -314,10 +315,10 @@ class GradientTape:
         """
         self._recorder.check_not_consumed()
         fills = recording.wants_zeros(unconnected)
-        targets, nesting = trees.flatten(target)
+        targets, nesting = trees.split(target)
         weights = trees.leaves_like(nesting, output_gradients, "output_gradients")
         seeds = [self._seed(y, g) for y, g in zip(targets, weights, strict=True) if y is not None]
-        leaves, structure = trees.flatten(sources)
+        leaves, structure = trees.split(sources)
         found = self._recorder.sweep(
             seeds, [recording.differentiable(x, "a source") for x in leaves]
         )

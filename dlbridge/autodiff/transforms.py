@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dlbridge import ops
+from dlbridge import ops, trees
 from dlbridge._capsule import Tensor
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.forward import ForwardAccumulator
 from dlbridge.autodiff.tape import GradientTape
-from dlbridge.eager import trees
 from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import describe
 from dlbridge.eager.specs import is_complex
@@ -24,7 +23,7 @@ Function = Callable[..., Any]
 def _fresh(tree: Any) -> tuple[Any, list[Tensor]]:
     """The tree around new views, and those. Being new, they cannot be confused with a use of the
     same tensor in another argument, in a closure or in an outer derivative."""
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = trees.split(tree)
     role = "an argument that gets a gradient"
     views = [
         None if x is None else ops.identity(recording.differentiable(as_tensor(x), role))
@@ -35,7 +34,7 @@ def _fresh(tree: Any) -> tuple[Any, list[Tensor]]:
 
 def _like(tree: Any, values: Sequence[Any]) -> Any:
     """`tree` with `values` in the places of its floating tensors, and None in the others."""
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = trees.split(tree)
     rest = iter(values)
     return trees.unflatten(structure, [next(rest) if recording.varies(x) else None for x in leaves])
 
@@ -52,7 +51,7 @@ def _evaluate(
                 f"with has_aux=True the function must return a pair, not {a_type(result)}."
             )
         result, aux = result[0], (result[1],)
-    leaves, structure = trees.flatten(result)
+    leaves, structure = trees.split(result)
     for i, y in enumerate(leaves):
         if not isinstance(y, Tensor) and (is_array(y) or isinstance(y, float | complex)):
             if not block._recorder.was_read:  # so it is a constant, as in `x if x > 0 else 0.0`
@@ -140,7 +139,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     with GradientTape(persistent=True, watch_variables=False) as tape:
         tape.watch(sources)
         result, aux = _evaluate(tape, fun, args, {}, has_aux)
-    outputs, structure = trees.flatten(result)
+    outputs, structure = trees.split(result)
 
     def pull_back(cotangents: Any) -> tuple[Any, ...]:
         pairs = zip(
@@ -167,13 +166,13 @@ def jvp(
             f"{a_type(primals)} and {a_type(tangents)}."
         )
     args, sources = _fresh(tuple(primals))
-    leaves, structure = trees.flatten(args)
+    leaves, structure = trees.split(args)
     pairs = zip(leaves, trees.leaves_like(structure, tangents, "tangents"), strict=True)
     directions = [t for x, t in pairs if x is not None]
     with ForwardAccumulator(sources, directions) as accumulator:
         result, aux = _evaluate(accumulator, fun, args, {}, has_aux)
     found = accumulator.jvp(
-        [y for y in trees.flatten(result)[0] if recording.varies(y)], unconnected="zero"
+        [y for y in trees.split(result)[0] if recording.varies(y)], unconnected="zero"
     )
     given = [as_tensor(t) for t in directions if is_array(t)]
     return result, _like(result, recording.independent(found, given)), *aux

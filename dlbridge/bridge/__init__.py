@@ -1,9 +1,20 @@
-"""Crossings. The core shares what it can by itself, and leaves the rest to this package."""
+"""Crossings. The loop is the core's, and these modules install the steps that it asks for."""
 
+from dlbridge._capsule import asarray
+from dlbridge.bridge import delivery, exporting, literals, reading
 from dlbridge.bridge.auditing import audit
-from dlbridge.bridge.entries import asarray
 from dlbridge.bridge.overlap import shares_memory
 from dlbridge.bridge.planning import explain
 from dlbridge.bridge.writing import copy_into
 
-__all__ = ["asarray", "audit", "copy_into", "explain", "shares_memory"]
+__all__ = [
+    "asarray",
+    "audit",
+    "copy_into",
+    "delivery",
+    "explain",
+    "exporting",
+    "literals",
+    "reading",
+    "shares_memory",
+]

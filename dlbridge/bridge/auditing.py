@@ -1,15 +1,18 @@
-"""A log of the copies that crossings make."""
+"""Forbidding, warning of and logging the copies that crossings make."""
 
 from __future__ import annotations
 
 import sys
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from dlbridge import _capsule
-from dlbridge.bridge.decisions import Decision
+from dlbridge import _capsule, dtypes
+from dlbridge.bridge.decisions import BIT, Decision
+from dlbridge.errors import PrecisionWarning
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Log:
 
 
 _logs: ContextVar[tuple[Log, ...]] = ContextVar("dlbridge_audits", default=())
+_by_thread: dict[int, tuple[Log, ...]] = {}
 _LIBRARIES = frozenset({"dlbridge", "torch", "jax", "tensorflow", "contextlib"})
 """Their frames lie between the user's line and a copy, as in the backward pass of `wrap`."""
 
@@ -66,11 +70,26 @@ def audit(*, strict: bool = False) -> Iterator[Log]:
     [(('negative_stride',), 32)]
     """
     log = Log(strict)
-    token = _logs.set((*_logs.get(), log))
-    try:
+    with _using((*_logs.get(), log)):
         yield log
+
+
+@contextmanager
+def _using(logs: tuple[Log, ...]) -> Iterator[None]:
+    token, thread = _logs.set(logs), threading.get_ident()
+    _by_thread[thread] = logs
+    try:
+        yield
     finally:
         _logs.reset(token)
+        _by_thread[thread] = _logs.get()
+        if not _by_thread[thread]:
+            del _by_thread[thread]
+
+
+def of_thread(thread: int) -> AbstractContextManager[None]:
+    """For work that a framework does on a thread of its own, while that thread waits for it."""
+    return _using(_by_thread.get(thread, ()))
 
 
 def caller() -> tuple[str, int, int]:
@@ -87,6 +106,23 @@ def permit(decision: Decision) -> None:
         raise decision.refusal("Leave out copy=False to allow")
     if not decision.asked and is_strict():
         raise decision.refusal("A strict audit is open: pass copy=True to ask for")
+
+
+def _before_copy(decision: Decision) -> None:
+    permit(decision)
+    is_narrowed = decision.causes & ~decision.asked & BIT["dtype"]
+    if is_narrowed and decision.dtype.code in (dtypes.FLOAT, dtypes.COMPLEX):
+        warnings.warn(
+            f"{decision.subject} was rounded to {decision.dtype}, because jax_enable_x64 is off. "
+            f"Pass dtype='{decision.dtype}' to accept that, or turn x64 on.",
+            PrecisionWarning,
+            stacklevel=caller()[2],
+        )
+
+
+def _after_copy(decision: Decision, path: str) -> None:
+    subject = f"{path} {decision.subject}".lstrip()
+    record(decision.reasons, decision.nbytes, subject, decision.request.framework.name)
 
 
 def record(reasons: tuple[str, ...], nbytes: int, array: str, target: str) -> None:
@@ -115,4 +151,4 @@ def is_open() -> bool:
     return bool(_logs.get())
 
 
-_capsule.install(audits=_logs)
+_capsule.install(audits=_logs, permit=permit, before_copy=_before_copy, after_copy=_after_copy)

@@ -1,4 +1,4 @@
-"""Holding an array against a target's constraints, and putting the outcome into words."""
+"""What the core's rule book has decided for an array, and that decision in words."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.devices import CPU, CUDA, CUDA_MANAGED, ROCM, Device, is_host, parse_device
+from dlbridge.devices import CPU, CUDA, CUDA_MANAGED, Device, is_host
 from dlbridge.dtypes import DType
 from dlbridge.errors import (
-    ArgumentTypeError,
     CastError,
     CopyRequiredError,
     DeviceError,
     UnsupportedError,
 )
-from dlbridge.frameworks import Chunks, Consumer, Framework, resolve_target
-from dlbridge.spellings import KnownStream
-from dlbridge.streams import LEGACY_DEFAULT, PER_THREAD_DEFAULT, current_device
+from dlbridge.frameworks import Chunks, Consumer, Framework
+from dlbridge.streams import current_device
 from dlbridge.tensors import summary
 
 BIT = {name: 1 << place for place, name in enumerate(_capsule.REASONS)}
+PLACEMENT = BIT["negative_stride"] | BIT["layout"] | BIT["alignment"] | BIT["read_only"]
+"""The reasons that any copy removes."""
 
 _WHY = {
     "requested": "copy=True asks for independent memory",
@@ -36,15 +36,18 @@ _WHY = {
     "chunked": "the data lies in several chunks",
     "bit_packed": "one side packs several elements into a byte and the other does not",
     "target_copies": "{target} takes such data only by copying it",
+    "source_copies": "its own library gives it out only as a copy",
 }
 _WHY_ASKED = {
     "layout": "the strides are not those that contiguous= or writable= asks for",
     "read_only": "writable=True was asked of read-only memory",
 }
 
+make_request, decide = _capsule.make_request, _capsule.decide
+
 
 class Request(NamedTuple):
-    """The arguments of one call."""
+    """The arguments of one call, in the order of `to`. `_capsule.make_request` checks them."""
 
     framework: Framework
     copy: bool | None = None
@@ -54,47 +57,15 @@ class Request(NamedTuple):
     writable: bool | None = None
     stream: Any = None
 
-    def consumer(self, consume: bool = True) -> Consumer:
-        return Consumer(self.framework.core, self.stream, consume)
-
-
-def make_request(
-    target: object,
-    copy: bool | None,
-    device: object,
-    dtype: object,
-    contiguous: bool,
-    writable: bool | None,
-    stream: Any,
-) -> Request:
-    framework, example_device = resolve_target(target)
-    for keyword, value in (("copy", copy), ("contiguous", contiguous), ("writable", writable)):
-        if value is not None and type(value) is not bool:
-            raise ArgumentTypeError(f"{keyword} must be True, False or None, not {value!r}.")
-    device = example_device if device is None else device
-    if device is not None:
-        code, index = parse_device(device, Device(CUDA, -1))._pair
-        is_default = type(stream) is int and stream in (LEGACY_DEFAULT, PER_THREAD_DEFAULT)
-        if code == CUDA and index >= 0 and is_default:
-            stream = KnownStream(stream, index)  # it is the result's, wherever the source is
-    return Request(
-        framework,
-        copy,
-        device,
-        None if dtype is None else dtypes.parse_dtype(dtype),
-        bool(contiguous),
-        writable,
-        stream,
-    )
+    def consumer(self) -> Consumer:
+        return Consumer(self.framework.core, self.stream)
 
 
 class Decision(NamedTuple):
     """What becomes of one array."""
 
     request: Request
-    source: Tensor
-    """The first of its chunks, if it has several."""
-    shape: tuple[int, ...]
+    reading: Tensor | Chunks
     causes: int
     """The reasons, as bits. An empty array may have some, and is still said to be shared."""
     asked: int
@@ -103,8 +74,20 @@ class Decision(NamedTuple):
     packed: bool
 
     @property
+    def source(self) -> Tensor:
+        """The first of its chunks, if it has several."""
+        return self.reading.parts[0] if isinstance(self.reading, Chunks) else self.reading
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.reading.shape
+
+    @property
     def reasons(self) -> tuple[str, ...]:
-        return tuple(n for n, bit in BIT.items() if self.causes & bit and 0 not in self.shape)
+        causes = 0 if 0 in self.shape else self.causes
+        if causes & BIT["source_copies"]:  # how that copy lies cannot be known beforehand
+            causes &= ~PLACEMENT
+        return tuple(name for name, bit in BIT.items() if causes & bit)
 
     @property
     def nbytes(self) -> int:
@@ -120,8 +103,10 @@ class Decision(NamedTuple):
     def why(self) -> str:
         framework = self.request.framework
         texts = _WHY | {name: text for name, text in _WHY_ASKED.items() if self.asked & BIT[name]}
-        if self.source._traits & _capsule.TRAIT_PRODUCER_COPIED:
-            texts["target_copies"] = "its own library gives it out only as a copy"
+        if self.source._traits & _capsule.TRAITS_COPIED == _capsule.TRAIT_PRODUCER_COPIED:
+            texts["target_copies"] = texts["source_copies"]
+        if self.causes & BIT["layout"] and framework.layout_fault and not self.asked:
+            texts["layout"] = framework.layout_fault
         return "; ".join(texts[name] for name in self.reasons).format(
             target=framework.title,
             alignment=framework.alignment or self.source.dtype.itemsize,
@@ -155,73 +140,36 @@ def check_cast(source: DType, dtype: DType) -> None:
     raise CastError(f"cannot cast {source} to {dtype}: dlbridge only carries one of these types.")
 
 
-def _cannot_hold(decision: Decision) -> Exception:
+def _cannot_hold(decision: Decision) -> Exception | None:
     framework, dtype = decision.request.framework, decision.dtype
     start = f"cannot give {decision.subject} to {framework.name}: {framework.title}"
     code = CPU if is_host(decision.device) else decision.device._pair[0]
-    if framework.devices is not None and code not in framework.devices:
-        places = ", ".join(Device(code).type for code in framework.devices)
+    reached = framework.devices or (code,)
+    if code not in reached and not (code == CUDA_MANAGED and {CPU, CUDA} & set(reached)):
+        places = ", ".join(Device(code).type for code in reached)
         return DeviceError(
             f"{start}, as installed here, has no arrays on {decision.device}. Ask for one of its "
             f"devices: {places}."
         )
-    if framework.dtypes is not None and dtype not in framework.dtypes:
+    if not framework.has_dtype(dtype):
         return UnsupportedError(f"{start} has no {dtype}. Ask for a type that it has with dtype=.")
-    return UnsupportedError(
-        f"{start} has no {dtype} while jax_enable_x64 is off. Turn it on, or ask for 32 bits."
-    )
+    if not framework.can_make(dtype):
+        return UnsupportedError(
+            f"{start} has no {dtype} while jax_enable_x64 is off. Turn it on, or ask for 32 bits."
+        )
+    return None
 
 
-def _wanted_device(here: Device, request: Request) -> tuple[int, int] | None:
-    """The device asked for, with its index settled. None leaves the choice to the rule book."""
-    held = request.framework.devices
-    spec = request.device
-    if spec is None and is_host(here) and held is not None and held[0] == CUDA:
-        spec = "cuda"
-    if spec is None and here._pair[0] == CPU and here.index and not request.framework.logical_cpus:
-        spec = "cpu"
-    if spec is None:
-        return None
-    code, index = parse_device(spec, here)._pair
-    if code == CPU and not request.framework.logical_cpus:
-        return CPU, 0
-    if code == CUDA and held is not None and ROCM in held:  # as PyTorch calls AMD's devices
-        return ROCM, parse_device(spec, Device(CUDA, here.index)).index
-    if code == CUDA and here._pair[0] != CUDA:
-        managed = here._pair[0] == CUDA_MANAGED
-        index = parse_device(spec, Device(CUDA, here.index) if managed else current_device()).index
-    return code, index
+def _refuse(decision: Decision) -> None:
+    """Raises for an array that the target cannot hold, or that cannot be cast."""
+    if error := _cannot_hold(decision):
+        raise error
+    check_cast(decision.source.dtype, decision.dtype)
+    raise AssertionError("the rule book refused an array for no known reason")
 
 
-def decide(reading: Tensor | Chunks, request: Request, at_home: bool = False) -> Decision:
-    """Asks the core's rule book. An array `at_home` in the target changes only if asked to."""
-    chunked = isinstance(reading, Chunks)
-    source = reading.parts[0] if isinstance(reading, Chunks) else reading
-    framework = request.framework
-    device = _wanted_device(source.device, request)
-    causes, asked, holds, key, pair, packed = _capsule.check(
-        source,
-        framework.core,
-        request.copy,
-        device,
-        None if request.dtype is None else request.dtype._key,
-        request.contiguous,
-        request.writable,
-        chunked,
-    )
-    if request.device is None:
-        asked &= ~BIT["device"]
-    if chunked and request.contiguous:
-        asked |= BIT["chunked"]
-    if at_home and not asked and (request.device is None or pair == source.device._pair):
-        return Decision(request, source, reading.shape, 0, 0, source.dtype, Device(*pair), packed)
-    dtype = dtypes.from_key(key)
-    decision = Decision(request, source, reading.shape, causes, asked, dtype, Device(*pair), packed)
-    if not holds:
-        raise _cannot_hold(decision)
-    if causes:
-        check_cast(source.dtype, dtype)
-    if request.stream is not None:
-        place = source.device if is_host(decision.device) else decision.device
-        _capsule.stream_for(place._pair, framework.core, request.stream)
-    return decision
+def _current_device() -> int:
+    return current_device().index
+
+
+_capsule.install(Request=Request, Decision=Decision, refuse=_refuse, current_device=_current_device)

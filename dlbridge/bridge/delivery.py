@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from dlbridge import _capsule
-from dlbridge._capsule import Tensor
+from dlbridge import _capsule, dtypes
 from dlbridge.bridge import transfers
-from dlbridge.bridge.copying import fill, host_copy
-from dlbridge.bridge.decisions import BIT, Decision, decide
+from dlbridge.bridge.copying import fill, host_copy, may_overflow, range_error
+from dlbridge.bridge.decisions import BIT, PLACEMENT, Decision, decide
 from dlbridge.devices import CUDA_HOST, is_host
-from dlbridge.frameworks import Chunks
 
-# A framework that copies by itself mends these on the way.
-_LAYOUT = BIT["negative_stride"] | BIT["layout"] | BIT["alignment"] | BIT["read_only"]
-_ANY_COPY = BIT["requested"] | BIT["target_copies"]
+_ANY_COPY = BIT["requested"] | BIT["target_copies"] | BIT["source_copies"]
 
 
 def _target_copies(decision: Decision) -> bool:
@@ -26,22 +22,27 @@ def _target_copies(decision: Decision) -> bool:
     )
 
 
-def _on_host(reading: Tensor | Chunks, decision: Decision) -> Any:
-    request, causes, dtype = decision.request, decision.causes, decision.dtype
+def _on_host(decision: Decision) -> Any:
+    request, reading, causes, dtype = (
+        decision.request,
+        decision.reading,
+        decision.causes,
+        decision.dtype,
+    )
     framework, source, narrowing = request.framework, decision.source, request.dtype is None
     if framework.allocate is not None:
         view, result = framework.allocate(decision.shape, dtype)
         fill(view, reading, narrowing)
         return result
     if _target_copies(decision) and framework.from_numpy is not None:
-        if causes & ~(_ANY_COPY | _LAYOUT) or source._traits & _capsule.TRAIT_PACKED:
+        if causes & ~(_ANY_COPY | PLACEMENT) or source._traits & _capsule.TRAIT_PACKED:
             source = host_copy(reading, dtype, narrowing=narrowing)
         return framework.from_numpy(_capsule.as_ndarray(source), decision.device)
 
-    # A copy made on the way here will do, but for a read-only one in place of independent memory.
-    fresh = source._traits & _capsule.TRAIT_PRODUCER_COPIED and not (
-        request.copy and source.readonly
-    )
+    # A copy made on the way here will do, but for a read-only one in place of independent memory,
+    # and for booleans, of which another library's copy may hold other bytes than 0 and 1.
+    fresh = source._traits & _capsule.TRAIT_PRODUCER_COPIED and dtype.code != dtypes.BOOL
+    fresh = fresh and not (request.copy and source.readonly)
     if causes & ~_ANY_COPY or not (fresh or _target_copies(decision)):
         if decision.device._pair[0] == CUDA_HOST:
             source = transfers.to_pinned(reading, decision)
@@ -50,16 +51,31 @@ def _on_host(reading: Tensor | Chunks, decision: Decision) -> Any:
     return _capsule.deliver(source, framework.core, decision.device._pair, request.writable)
 
 
-def make_copy(x: Any, reading: Tensor | Chunks, decision: Decision) -> Any:
-    """`reading` is what `x` holds."""
+def make_copy(x: Any, decision: Decision) -> Any:
+    """The copy that the core cannot make by itself. `x` is the source, or None."""
     request = decision.request
-    on_device = not is_host(decision.device)
-    if on_device and not (_target_copies(decision) and request.framework.from_numpy):
-        result = transfers.to_device(x, reading, decision)
-        return _capsule.deliver(
-            result, request.framework.core, result.device._pair, request.writable
-        )
+    framework = request.framework
+    if not is_host(decision.device) and not (_target_copies(decision) and framework.from_numpy):
+        result = transfers.to_device(x, decision.reading, decision)
+        return _capsule.deliver(result, framework.core, result.device._pair, request.writable)
     if not is_host(decision.source.device):
-        reading = transfers.to_host(x, decision.source, decision)
-        decision = decide(reading, request._replace(device=decision.device, stream=None))
-    return _on_host(reading, decision)
+        fetched = transfers.to_host(x, decision.source, decision)
+        decision = decide(fetched, request._replace(device=decision.device, stream=None))
+    return _on_host(decision)
+
+
+def _copy_in_graph(x: Any, decision: Decision) -> Any:
+    """An array of the target's own that its autodiff follows is copied by the target."""
+    convert = decision.request.framework.convert
+    if convert is None or decision.dtype.code in (dtypes.INT, dtypes.UINT, dtypes.BOOL):
+        return make_copy(x, decision)
+    if may_overflow(decision.source.dtype, decision.dtype):  # which the target would not report
+        make_copy(x, decision)
+    return convert(x, decision.dtype, decision.device)
+
+
+def _overflow(decision: Decision) -> None:
+    raise range_error(decision.source, decision.dtype, decision.request.dtype is None)
+
+
+_capsule.install(copy=make_copy, copy_in_graph=_copy_in_graph, overflow=_overflow)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from dlbridge.errors import MalformedError, UnsupportedError, a_type
 from dlbridge.frameworks import Consumer
 from dlbridge.frameworks.numpy import read_array
 from dlbridge.streams import LEGACY_DEFAULT, Event, current_device, in_use
-from dlbridge.tensors import checked_address, extent, integers
+from dlbridge.tensors import add_traits, checked_address, extent, integers
 
 
 @contextmanager
@@ -60,9 +61,20 @@ def _address(interface: Any) -> int:
     return checked_address(address)
 
 
+def _holders(interface: Any) -> int:
+    return sys.getrefcount(interface["data"])
+
+
+_ONE_HOLDER = _holders({"data": bytes(bytearray(2))})
+
+
 def read_array_interface(x: object, interface: Any) -> Tensor:
     with _blaming(x, "__array_interface__"):
-        dtype, data = _element(interface), interface.get("data")
+        dtype = _element(interface)
+        # Bytes that nothing else refers to were made for this call, as Pillow's are.
+        is_copy = type(interface.get("data")) is bytes and _holders(interface) == _ONE_HOLDER
+        is_copy = is_copy and "__array_interface__" not in getattr(x, "__dict__", ())
+        data = interface.get("data")
         if isinstance(data, tuple):
             # NumPy's scalars, for one, keep the memory in the dict and not in the object.
             return _describe(interface, _address(interface), (CPU, 0), (x, interface))
@@ -75,7 +87,7 @@ def read_array_interface(x: object, interface: Any) -> Tensor:
         first, end = extent(tensor)
         if tensor.size and not whole.data_ptr <= first < end <= whole.data_ptr + whole.nbytes:
             raise ValueError(f"{dtype}{list(shape)} reaches out of its {whole.nbytes} bytes.")
-        return tensor
+        return add_traits(tensor, _capsule.TRAITS_COPIED) if is_copy else tensor
 
 
 def read_cuda_interface(x: object, interface: Any, consumer: Consumer) -> Tensor:

@@ -6,9 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge import dtypes
+from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.errors import ArgumentError, BridgeError, RangeError, UnsupportedError, type_name
+from dlbridge.bridge.decisions import Request, decide
+from dlbridge.bridge.delivery import make_copy
+from dlbridge.errors import (
+    ArgumentError,
+    BridgeError,
+    CopyRequiredError,
+    RangeError,
+    UnsupportedError,
+    a_type,
+    type_name,
+)
 from dlbridge.frameworks.numpy import is_masked, read_array
 
 _EXACT_IN_FLOAT64 = 2**53
@@ -67,3 +77,20 @@ def _holds_mask(x: Any, depth: int) -> bool:
     if depth > 1 and isinstance(x, list | tuple):
         return any(_holds_mask(row, depth - 1) for row in x)
     return type(x) not in (list, tuple) and is_masked(type(x))
+
+
+def _from_literal(x: Any, request: Request) -> Any:
+    """`asarray`, for what holds no array."""
+    if type(x) is bytes:
+        return _capsule.cross_tree(memoryview(x), request)[0]
+    if request.copy is False:
+        raise CopyRequiredError(
+            f"cannot share {a_type(x)}: it holds no array memory. Leave out copy=False.",
+            ("target_copies",),
+        )
+    # Into aligned memory of our own, which every framework can share. Nothing crosses, so an audit
+    # does not count it.
+    return make_copy(None, decide(read_literal(x, request.dtype), request._replace(copy=True)))
+
+
+_capsule.install(from_literal=_from_literal)

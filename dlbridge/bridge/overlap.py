@@ -51,8 +51,12 @@ def _pieces(x: Any) -> list[Tensor]:
     if isinstance(x, Tensor):  # looking at addresses is no export
         return [x]
     framework = framework_of(type(x))
+    if framework is not None and framework.value_of is not None:
+        return _pieces(framework.value_of(x))
     plain = framework.detached(x) if framework and framework.detached else None
-    consumer = Consumer(framework_named("dlbridge").core, consume=False)
+    consumer = Consumer(
+        framework_named("dlbridge").core, consume=False, keeps=False, needs_values=False
+    )
     reading = read(memoryview(x) if type(x) is bytes else x if plain is None else plain, consumer)
     if reading is None:
         raise not_an_array("shares_memory", x)
@@ -71,5 +75,19 @@ def shares_memory(a: Any, b: Any) -> bool:
     >>> dl.shares_memory(a, dl.to(a, "torch")), dl.shares_memory(a[::2], a[1::2])
     (True, False)
     """
-    others = _pieces(b)
-    return any(overlaps(piece, other) for piece in _pieces(a) for other in others)
+    spans = [
+        (*extent(piece), side, piece)
+        for side, x in enumerate((a, b))
+        for piece in _pieces(x)
+        if piece.size
+    ]
+    spans.sort(key=lambda span: span[0])
+    # By address, so that each piece meets only those of the other side that reach its start.
+    reaching: tuple[list[tuple[int, Tensor]], ...] = ([], [])
+    for first, end, side, piece in spans:
+        others = reaching[1 - side]
+        others[:] = [other for other in others if other[0] > first]
+        if any(overlaps(piece, other) for _, other in others):
+            return True
+        reaching[side].append((end, piece))
+    return False

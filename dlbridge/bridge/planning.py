@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlbridge import _capsule
-from dlbridge.bridge.crossing import Walk
 from dlbridge.bridge.decisions import Decision, make_request
+from dlbridge.bridge.reading import not_an_array
 
 _DUTY = (
     "Do not write to the shared memory, through either side: {who} counts on it never changing. "
@@ -74,12 +74,8 @@ def explain(
     """
     request = make_request(target, copy, device, dtype, contiguous, writable, stream)
     seen: list[tuple[Decision, str]] = []
-
-    def note(x: Any, reading: Any, decision: Decision, path: str) -> Any:
-        seen.append((decision, path))
-        return x
-
-    Walk(request, note, consume=False).tree(x, "explain")
+    if not _capsule.cross_tree(x, request, lambda *entry: seen.append(entry))[1]:
+        raise not_an_array("explain", x)
     decisions = [decision for decision, _ in seen]
     reasons = tuple(r for r in _capsule.REASONS if any(r in d.reasons for d in decisions))
     lines = [_line(*entry) for entry in seen] or [f"already in {request.framework.name}: shared"]

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
+from dlbridge.bridge.array_likes import read_array_like, read_if_numbers, refuse_if_masked
+from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
+from dlbridge.containers import NEVER_ARRAYS, is_array_like, take_apart
 from dlbridge.errors import NotAnArrayError, UnsupportedError, type_name
 from dlbridge.frameworks import Consumer, Reading, framework_of, read_arrow
 from dlbridge.tensors import as_immutable
-
-PLAIN_VALUES = (str, bytes, int, float, complex, type(None), type)
-"""Never arrays, whatever protocols they have. NumPy's scalars derive from some, but are arrays."""
 
 
 def is_capsule(x: object) -> bool:
@@ -35,8 +37,10 @@ def _is_sparse(x: object) -> bool:
 
 
 def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
+    """Tries the protocols in the order in which they say the most about the memory."""
     if is_capsule(x):
         return consumer.hand_over(_capsule.read_capsule(x, consumer.consume))
+    refuse_if_masked(x)
     if hasattr(x, "__dlpack__"):
         return consumer.read(x)
     if _has_buffer(x):
@@ -45,29 +49,43 @@ def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
         return read_cuda_interface(x, interface, consumer)
     if (interface := getattr(x, "__array_interface__", None)) is not None:
         return read_array_interface(x, interface)
-    # Last, since it has no shape: Pillow offers an RGB image as a flat list of RGBX pixels.
-    if hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__"):
-        return read_arrow(x, consumer)
     if hasattr(x, "shape") and _is_sparse(x):
         raise UnsupportedError(
             f"cannot exchange a sparse array ({type_name(x)}): DLPack is for dense arrays. Make "
             "it dense, or pass its values and indices side by side."
         )
-    return None
+    # Arrow has no shapes: xarray and Pillow offer their arrays as flat columns.
+    is_arrow = hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")
+    if is_array_like(x) and (not is_arrow or isinstance(x.dtype, np.dtype)):
+        return read_array_like(x, consumer)
+    if is_arrow:
+        return read_arrow(x, consumer)
+    return read_if_numbers(x) if hasattr(x, "__array__") and take_apart(x) is None else None
 
 
-def read(x: Any, consumer: Consumer) -> Reading | None:
-    """What `x` holds, or None if it is no array."""
-    tensor = _capsule.read(x, consumer.target, consumer.stream)
-    if tensor is not None:
-        return tensor
+def _read_in_python(x: Any, consumer: Consumer) -> Reading | None:
     if isinstance(x, str | bytes):
         return None
     framework = framework_of(type(x))
     if framework is None:
-        return None if isinstance(x, PLAIN_VALUES) else _read_by_protocol(x, consumer)
+        return None if isinstance(x, NEVER_ARRAYS) else _read_by_protocol(x, consumer)
+    if framework.value_of is not None:
+        return read(framework.value_of(x), consumer)
     reading = (framework.read or _read_by_protocol)(x, consumer)
     return as_immutable(reading) if framework.immutable and isinstance(reading, Tensor) else reading
+
+
+def read(x: Any, consumer: Consumer) -> Reading | None:
+    """What `x` holds, or None if it is no array."""
+    tensor = _capsule.read(x, consumer.target, consumer.stream, consumer.keeps, False)
+    return _read_in_python(x, consumer) if tensor is None else tensor
+
+
+def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | None:
+    """The loop has tried the core's routes, and will itself see to memory that it shares."""
+    needs_values = consume and request.copy is not False
+    consumer = Consumer(request.framework.core, request.stream, consume, False, needs_values)
+    return _read_in_python(x, consumer)
 
 
 def not_an_array(function: str, x: object) -> NotAnArrayError:
@@ -76,6 +94,13 @@ def not_an_array(function: str, x: object) -> NotAnArrayError:
         advice = f"The array comes first, and then the target: dl.{function}(x, 'torch')"
     elif not isinstance(x, type) and callable(getattr(x, "state_dict", None)):
         advice = "Pass its state_dict(), or use dl.as_function to call it from another framework"
-    elif not isinstance(x, (*PLAIN_VALUES, Collection)) and not hasattr(x, "__array__"):
+    elif not isinstance(x, (*NEVER_ARRAYS, Collection)) and not hasattr(x, "__array__"):
         advice = "Arrays are found by themselves, and in dicts, lists, tuples and dataclasses"
     return NotAnArrayError(f"{function}() found no array in this {type_name(x)}. {advice}.")
+
+
+def _refuse_for_no_array(function: str, x: object) -> None:
+    raise not_an_array(function, x)
+
+
+_capsule.install(read=_read_for_loop, not_an_array=_refuse_for_no_array)

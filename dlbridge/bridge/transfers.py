@@ -6,7 +6,7 @@ engine, or on the device by the source's own framework, else by CuPy.
 
 from __future__ import annotations
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dlbridge import _capsule, dtypes, streams
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import fill, host_copy, may_overflow, range_error
-from dlbridge.bridge.decisions import Decision
+from dlbridge.bridge.decisions import Decision, Request, decide
 from dlbridge.bridge.overlap import overlaps
 from dlbridge.bridge.reading import read
 from dlbridge.devices import CPU, CUDA, CUDA_HOST, CUDA_MANAGED, Device, is_host
@@ -36,9 +36,8 @@ def is_block(tensor: Tensor | Chunks, dtype: DType, packed: bool = False) -> boo
     if isinstance(tensor, Chunks) or tensor.dtype != dtype:
         return False
     plain = _capsule.with_traits(tensor, tensor._traits & _DESCRIBING)
-    ours = framework_named("dlbridge").core
-    causes, *_, is_packed = _capsule.check(plain, ours, None, None, None, True, None, False)
-    return not (causes and tensor.size) and is_packed == packed
+    decision = decide(plain, Request(framework_named("dlbridge"), contiguous=True))
+    return not decision.reasons and decision.packed == packed
 
 
 def _work_for(consumer: Consumer, device: Device) -> tuple[_capsule.Target, Any]:
@@ -110,13 +109,6 @@ def _check_range(framework: Framework, array: Any, source: Tensor, dtype: DType)
         raise range_error(ends, dtype, subject=summary(source.dtype, source.shape))
 
 
-def _can_make(framework: Framework | None, dtype: DType) -> TypeGuard[Framework]:
-    if framework is None or framework.convert is None or dtype not in (framework.dtypes or [dtype]):
-        return False
-    is_wide = dtype.bits == (128 if dtype.code == dtypes.COMPLEX else 64)
-    return not is_wide or framework.allows_64_bits is None or framework.allows_64_bits()
-
-
 def _in_cupy(tensor: Tensor, writable: bool | None) -> Any:
     start = f"cannot rearrange or cast {summary(tensor.dtype, tensor.shape)} on {tensor.device}"
     try:
@@ -130,7 +122,7 @@ def _in_cupy(tensor: Tensor, writable: bool | None) -> Any:
 def _converter(x: Any, source: Tensor, dtype: DType) -> tuple[Framework, Any]:
     """A framework that can copy this tensor on its device, and its array for it."""
     own = framework_of(type(x))
-    if _can_make(own, dtype):
+    if own is not None and own.convert is not None and own.can_make(dtype):
         return own, x
     array = _in_cupy(source, writable=False)
     return framework_named("cupy"), array

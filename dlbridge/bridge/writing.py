@@ -80,7 +80,7 @@ def copy_into(destination: Any, source: Any) -> None:
     """
     ours = framework_named("dlbridge")
     framework = framework_of(type(destination))
-    consumer = Consumer((framework or ours).core)
+    consumer = Consumer((framework or ours).core, keeps=False)
     values = _read_one(source, consumer)
     if framework is not None and framework.assign is not None:
         _check_shapes(tuple(destination.shape), values.shape)

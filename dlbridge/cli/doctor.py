@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import platform
+import sys
 
 import dlbridge as dl
 from dlbridge import _capsule
 from dlbridge.cli.tables import table
 from dlbridge.errors import MissingPackageError
-from dlbridge.frameworks import BUILT_IN, framework_named
+from dlbridge.frameworks import BUILT_IN, TARGETS, framework_named
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +21,12 @@ def _row(name: str) -> tuple[list[str], bool]:
     try:
         framework = framework_named(name)
     except MissingPackageError:
-        return [name, "not installed", f"pip install {BUILT_IN[name]}", ""], True
+        return [name, "not installed", f"pip install {BUILT_IN[name].requirement}", ""], True
     except Exception as error:
         return [name, "broken", f"{type(error).__name__}: {str(error).strip()[:100]!r}", ""], False
-    module = importlib.import_module("mlx.core" if name == "mlx" else name)
-    return [name, str(module.__version__), *framework.route_names], True
+    modules = (sys.modules.get(each) for each in (name, *BUILT_IN[name].aliases))
+    version = next(module.__version__ for module in modules if hasattr(module, "__version__"))  # type: ignore[union-attr]
+    return [name, str(version), *framework.route_names], True
 
 
 def _cuda() -> str:
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"dlbridge {dl.__version__}, DLPack {'.'.join(map(str, _capsule.DLPACK_VERSION))}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"copy kernels: {_capsule.use_kernels()}\n")
-    results = [_row(name) for name in BUILT_IN if name != "dlbridge"]
+    results = [_row(name) for name in TARGETS if name != "dlbridge"]
     print(table([["framework", "version", "way in", "way out"], *(row for row, _ in results)]))
     print(f"\nCUDA: {_cuda()}")
     return 0 if all(sound for _, sound in results) else 1

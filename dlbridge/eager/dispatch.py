@@ -12,7 +12,7 @@ import numpy as np
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor, run_on_host
 from dlbridge.bridge import asarray, auditing
-from dlbridge.bridge.reading import PLAIN_VALUES
+from dlbridge.containers import NEVER_ARRAYS
 from dlbridge.devices import CPU, HOST_CODES, Device, is_host
 from dlbridge.eager import cuda, placement, writes
 from dlbridge.eager.errors import OpError, describe, failure
@@ -63,7 +63,7 @@ def as_tensor(x: Any, device: Device | None = None) -> Tensor:
     """Shares a foreign array. Python data goes to `device`, or else to the default one."""
     if isinstance(x, Tensor):
         return x
-    if isinstance(x, PLAIN_VALUES) and not isinstance(x, int | float | complex):
+    if isinstance(x, NEVER_ARRAYS) and not isinstance(x, int | float | complex):
         raise NotAnArrayError(f"an operand must be an array or a number, not {x!r}.")
     if not isinstance(x, list | tuple | range | int | float | complex | np.generic):
         try:

@@ -3,6 +3,7 @@
 from dlbridge.frameworks.base import Chunks, Consumer, Framework, Reading
 from dlbridge.frameworks.registry import (
     BUILT_IN,
+    TARGETS,
     framework_named,
     framework_of,
     read_arrow,
@@ -12,6 +13,7 @@ from dlbridge.frameworks.registry import (
 
 __all__ = [
     "BUILT_IN",
+    "TARGETS",
     "Chunks",
     "Consumer",
     "Framework",

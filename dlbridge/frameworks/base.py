@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
-from dlbridge.devices import CPU, Device, is_host
-from dlbridge.dtypes import DType
+from dlbridge.devices import CPU, Device, is_host, parse_device
+from dlbridge.dtypes import COMPLEX, DType, from_key
 from dlbridge.spellings import Spellings
 
 LAYOUTS = {
@@ -35,11 +36,16 @@ class Consumer(NamedTuple):
     stream: Any = None
     consume: bool = True
     """False while only looking, so that a source that can be read once is left whole."""
+    keeps: bool = True
+    """Whether the reading outlasts the call, so that the source must not free that memory."""
+    needs_values: bool = True
+    """If not, a source that would have to load its values may give only their shape and dtype."""
 
     def read(self, x: object) -> Tensor:
         """Reads by the core's route for this type, or else through `__dlpack__`."""
-        tensor = _capsule.read(x, self.target, self.stream)
-        return _capsule.read_protocol(x, self.target, self.stream) if tensor is None else tensor
+        tensor = _capsule.read(x, self.target, self.stream, self.keeps, True)
+        assert tensor is not None
+        return tensor
 
     def hand_over(self, tensor: Tensor) -> Tensor:
         """For memory that came with no stream: it is taken to be ready on the default one."""
@@ -70,21 +76,34 @@ class Framework:
     title: str
     """The name in messages."""
     array_types: tuple[type, ...]
-    from_dlpack: Callable[[Tensor], Any]
-    """The way in that always works, given a tensor that meets the constraints."""
+    from_dlpack: Callable[[Tensor], Any] | None = None
+    """The way in that always works, given a tensor that meets the constraints. A library without
+    one is only a source."""
 
     # What it accepts. `register_framework` explains these.
     layout: str = "non_negative"
+    forced_layout: str | None = None
+    """What it takes under `copy=False`, if that is more."""
+    layout_fault: str | None = None
+    """Why it does not otherwise, in words."""
     alignment: int | None = None
     read_only: str = "ignored"
     dtypes: Collection[DType] | None = None
     devices: tuple[int, ...] | None = (CPU,)
-    logical_cpus: bool = False
+    cpus: int = _capsule.CPUS_ONE
     """Whether it tells "cpu:1" from "cpu:0"."""
+    more_dtypes: Callable[[DType], bool] | None = None
+    """Whether it has a dtype that `dtypes` does not list."""
     packing: int = _capsule.PACKING_NONE
     allows_64_bits: Callable[[], bool] | None = None
     current_stream: Callable[[int, int], Any] | None = None
     spellings: Spellings = _NO_SPELLINGS
+
+    device_of: Callable[[Any], object] | None = None
+    """The device of an example array, if there is a quicker way to it than the usual ones."""
+    unplace: Callable[[Any, Any], Any] | None = None
+    """Frees a result from its device, when the call named none. It is also given the source, if
+    that is its own array."""
 
     # What it takes only by copying.
     copied_dtypes: Collection[DType] | None = ()
@@ -106,6 +125,12 @@ class Framework:
     # For what the core leaves to Python.
     read: Callable[[Any, Consumer], Reading] | None = None
     """Reads one of its arrays, or says by name why that cannot be done."""
+    value_of: Callable[[Any], Any] | None = None
+    """For variables, which stand for their values."""
+    keep: Callable[[Any], None] | None = None
+    """Stops an array from freeing the host memory that is about to be shared."""
+    trusted: bool = True
+    """Whether an export keeps the memory alive. If not, the array is held as well."""
     immutable: bool = False
     """Whether its arrays are immutable by convention."""
     detached: Callable[[Any], Any] | None = None
@@ -127,6 +152,8 @@ class Framework:
         """The constraints and the way in, as the core holds them."""
         return _capsule.Target(
             layout=LAYOUTS[self.layout],
+            forced_layout=LAYOUTS[self.forced_layout or self.layout],
+            cpus=self.cpus,
             read_only=READ_ONLY_RULES[self.read_only],
             packing=self.packing,
             alignment=self.alignment or 0,
@@ -134,12 +161,34 @@ class Framework:
             copied_dtypes=_keys(self.copied_dtypes),
             devices=self.devices,
             copies_scalars=self.copies_scalars,
+            more_dtypes=self.more_dtypes and (lambda key: self.has_dtype(from_key(key))),
             allows_64_bits=self.allows_64_bits,
             way=self.way,
             shortcut=self.shortcut,
             receive=self.from_dlpack,
             current_stream=self.current_stream,
+            framework=self,
+            device_of=self.device_of or _device_of,
+            unplace=self.unplace,
         )
+
+    def has_dtype(self, dtype: DType) -> bool:
+        listed = self.dtypes is None or dtype in self.dtypes
+        return listed or (self.more_dtypes is not None and self.more_dtypes(dtype))
+
+    def can_make(self, dtype: DType) -> bool:
+        """Whether it has the dtype under its present settings."""
+        is_wide = dtype.bits == (128 if dtype.code == COMPLEX else 64)
+        is_off = is_wide and self.allows_64_bits is not None and not self.allows_64_bits()
+        return self.has_dtype(dtype) and not is_off
+
+
+def _device_of(example: Any) -> Device | None:
+    with suppress(AttributeError, ValueError):
+        return parse_device(example.device)
+    with suppress(AttributeError, BufferError, TypeError, ValueError):
+        return parse_device(example.__dlpack_device__())
+    return None
 
 
 def _keys(dtypes: Collection[DType] | None) -> list[int] | None:

@@ -130,7 +130,35 @@ def _find_shortcut() -> tuple[Any, ...] | None:
     return tuple(found) if passes(shares) else None
 
 
+def _uncommitted(x: Any) -> Any:
+    return type(x)(x.aval, x.sharding, [x], False, True)
+
+
+def _can_uncommit() -> bool:
+    committed = _from_numpy(np.zeros(2, np.int32), Device(CPU))
+    free = _uncommitted(committed)
+    same = free.unsafe_buffer_pointer() == committed.unsafe_buffer_pointer()
+    return bool(same and not free.committed and free.shape == (2,))
+
+
+@cache
+def _first_device(platform: str | None) -> Any:
+    return jax.local_devices(backend=platform)[0]
+
+
+def _unplace(result: Any, source: Any) -> Any:
+    """As with `jnp.asarray`, a result on the default device can be used beside arrays on any other.
+    A copy of an array that was committed stays so."""
+    default = jax.config.jax_default_device
+    if not isinstance(default, jax.Device):
+        default = _first_device(default)
+    if (source is not None and source.committed) or default not in result.sharding.device_set:
+        return result
+    return _uncommitted(result)
+
+
 _SHORTCUT = _find_shortcut()
+_KEEPS_LAYOUTS = jax.__version_info__ >= (0, 11, 2)
 _ONE_CPU = len(_devices_of(CPU)) == 1  # a buffer does not say which device it is from
 
 FRAMEWORK = Framework(
@@ -138,16 +166,21 @@ FRAMEWORK = Framework(
     title="JAX",
     array_types=(jax.Array, jax.core.Tracer),
     from_dlpack=_from_dlpack,
-    # JAX 0.6 takes permuted memory too, and computes wrong values from it.
-    layout="dense" if jax.__version_info__ >= (0, 10) else "row_major",
+    # Any JAX takes permuted memory. 0.6 then computes wrong values, and 0.10 does after device_put.
+    layout="dense" if _KEEPS_LAYOUTS else "row_major",
+    forced_layout="dense" if jax.__version_info__ >= (0, 10) else "row_major",
+    layout_fault=None
+    if _KEEPS_LAYOUTS
+    else "this version of JAX is safe only with row-major memory",
     alignment=64,
     read_only="always",
     dtypes=dtypes.STANDARD + dtypes.named("bfloat16") + _FLOAT8 + _PACKED,
     devices=tuple(code for code in _PLATFORMS if _devices_of(code)) or (CPU,),
-    logical_cpus=True,
+    cpus=_capsule.CPUS_KEPT,
     allows_64_bits=partial(getattr, jax.config, "jax_enable_x64"),
     current_stream=_current_stream,
     spellings=Spellings(device=_device_name),
+    unplace=_unplace if passes(_can_uncommit) else None,
     copied_dtypes=_PACKED,
     from_numpy=_from_numpy,
     way=_capsule.WAY_CAPSULE if _SHORTCUT else _capsule.WAY_CALL,

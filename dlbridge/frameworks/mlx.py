@@ -13,7 +13,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU
 from dlbridge.dtypes import DType
 from dlbridge.errors import UnsupportedError
-from dlbridge.frameworks.base import Framework
+from dlbridge.frameworks.base import Consumer, Framework
 from dlbridge.spellings import Spellings
 
 _LARGEST_EXTENT = 2**31 - 1
@@ -30,6 +30,24 @@ def _allocate(shape: tuple[int, ...], dtype: DType) -> tuple[Tensor, Any]:
     raw = array.view(mx.uint16, stream=mx.cpu) if dtype.name == "bfloat16" else array
     address = _capsule.read_buffer(raw).data_ptr
     return _capsule.describe(address, shape, None, dtype._key, (CPU, 0), 0, array), array
+
+
+def _is_traced(x: Any) -> bool:
+    """MLX has no function that says so, but refuses to schedule what derives from a tracer."""
+    try:
+        mx.async_eval(mx.stop_gradient(x, stream=mx.cpu))
+    except ValueError:
+        return True
+    return False
+
+
+def _read(x: Any, consumer: Consumer) -> Tensor:
+    if _is_traced(x):
+        raise UnsupportedError(
+            "cannot exchange an MLX tracer: its gradient would be cut. Cross outside mx.grad, "
+            "mx.vmap and mx.compile."
+        )
+    return consumer.read(x)
 
 
 def _assign(x: Any, value: Callable[[Any], Any]) -> None:
@@ -53,6 +71,7 @@ FRAMEWORK = Framework(
     allocate=_allocate,
     # Out by DLPack: a buffer does not stop MLX from reusing the memory for a later result.
     route_names=("copy into its memory", "__dlpack__"),
+    read=_read,
     immutable=True,
     assign=_assign,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,15 @@ _REFUSALS = {
 
 
 def is_masked(kind: type) -> bool:
-    return any(base.__name__ == "MaskedArray" for base in kind.__mro__)
+    """Whether its arrays have a mask of their own: NumPy's, astropy's, marray's and the like."""
+    return hasattr(kind, "mask") and not callable(kind.mask)
+
+
+def masked_error() -> UnsupportedError:
+    return UnsupportedError(
+        "cannot exchange a masked array: the mask would be lost. Pass x.filled(value), or its "
+        "data and x.mask side by side."
+    )
 
 
 def _route(kind: type) -> dict[str, Any] | None:
@@ -53,11 +62,8 @@ def read_scalar(scalar: Any) -> Tensor:
 
 
 def _read(x: Any, consumer: Consumer) -> Tensor:
-    if is_masked(type(x)):
-        raise UnsupportedError(
-            "cannot exchange a masked array: the mask would be lost. Pass x.filled(value), or "
-            "x.data and x.mask side by side."
-        )
+    if is_masked(type(x)) and x.mask is not None:
+        raise masked_error()
     if not isinstance(x, np.generic):
         return read_array(x)
     copied = read_scalar(x)
@@ -74,7 +80,9 @@ FRAMEWORK = Framework(
     layout="byte_strides",
     alignment=1,
     read_only="honoured",
-    dtypes=[dtype for dtype in dtypes.BY_NAME.values() if dtype._numpy is not None],
+    dtypes=dtypes.STANDARD,
+    more_dtypes=lambda dtype: dtype._numpy is not None,
+    device_of=attrgetter("device"),
     way=_capsule.WAY_NDARRAY,
     route=_route,
     route_names=("C API", "C API"),

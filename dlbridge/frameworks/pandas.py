@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dlbridge import _capsule
 from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks.base import Consumer, Framework, Reading
 from dlbridge.frameworks.numpy import read_array
@@ -31,6 +30,5 @@ FRAMEWORK = Framework(
     name="pandas",
     title="pandas",
     array_types=(pd.Series, pd.DataFrame, pd.Index, pd.api.extensions.ExtensionArray),
-    from_dlpack=_capsule.as_ndarray,
     read=_read,
 )

@@ -5,16 +5,17 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from dlbridge import _capsule, spellings
 from dlbridge._capsule import Tensor
-from dlbridge.devices import Device, parse_device
+from dlbridge.containers import BUILT_IN_CONTAINERS, NEVER_ARRAYS, has_array_protocol
+from dlbridge.devices import parse_device
 from dlbridge.dtypes import parse_dtype
 from dlbridge.errors import (
     ArgumentError,
@@ -25,35 +26,38 @@ from dlbridge.errors import (
     suggestion,
 )
 from dlbridge.frameworks.base import LAYOUTS, READ_ONLY_RULES, Consumer, Framework, Reading
+from dlbridge.frameworks.numpy import is_masked
+
+
+class BuiltIn(NamedTuple):
+    """A library with a file of its name in this package."""
+
+    requirement: str | None = None
+    """What pip calls it. One that is only a source needs none."""
+    aliases: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    """Others in which its types are defined."""
+    has_streams: bool = False
+
 
 BUILT_IN = {
-    "numpy": "numpy",
-    "torch": "torch",
-    "cupy": "cupy-cuda13x",
-    "jax": "jax",
-    "tensorflow": "tensorflow",
-    "mlx": "'mlx[cpu]'" if sys.platform == "linux" else "mlx",
-    "pyarrow": "pyarrow",
-    "dlbridge": "dlbridge",
+    "numpy": BuiltIn("numpy", ("np",)),
+    "torch": BuiltIn("torch", ("pytorch", "pt"), has_streams=True),
+    "cupy": BuiltIn("cupy-cuda13x", ("cp",), has_streams=True),
+    "jax": BuiltIn("jax", ("jnp", "jax.numpy"), ("jaxlib",)),
+    "tensorflow": BuiltIn("tensorflow", ("tf",)),
+    "mlx": BuiltIn("'mlx[cpu]'" if sys.platform == "linux" else "mlx", ("mx", "mlx.core")),
+    "pyarrow": BuiltIn("pyarrow", ("arrow", "pa")),
+    "dlbridge": BuiltIn("dlbridge", ("dl",)),
+    "pandas": BuiltIn(),
+    "datasets": BuiltIn(),
+    "keras": BuiltIn(),
+    "flax": BuiltIn(),
 }
-"""The targets that have a file here, and what pip calls their packages."""
+TARGETS = [name for name, entry in BUILT_IN.items() if entry.requirement]
 
-_SOURCES_ONLY = ("pandas",)
-_PACKAGES = {name: name for name in (*BUILT_IN, *_SOURCES_ONLY)} | {"jaxlib": "jax"}
-_names = {name: name for name in BUILT_IN} | {
-    "np": "numpy",
-    "pytorch": "torch",
-    "pt": "torch",
-    "cp": "cupy",
-    "jnp": "jax",
-    "jax.numpy": "jax",
-    "tf": "tensorflow",
-    "mx": "mlx",
-    "mlx.core": "mlx",
-    "arrow": "pyarrow",
-    "pa": "pyarrow",
-    "dl": "dlbridge",
-}
+_PACKAGES = {each: name for name, entry in BUILT_IN.items() for each in (name, *entry.packages)}
+_names = {each: name for name in TARGETS for each in (name, *BUILT_IN[name].aliases)}
 _BUFFERS = [
     ("builtins", "memoryview"),
     ("builtins", "bytearray"),
@@ -62,45 +66,51 @@ _BUFFERS = [
 ]
 """Types that are buffers and nothing else. Another type with a buffer may be a container too."""
 
-_frameworks: dict[str, Framework] = {}
+_files: dict[str, Framework] = {}
+_targets: dict[str, Framework] = {}
 _registered: list[Framework] = []
 _modules: dict[ModuleType, Framework] = {}
 
 
+def _load(name: str) -> Framework:
+    if name not in _files:
+        _files[name] = importlib.import_module(f"{__package__}.{name}").FRAMEWORK
+    return _files[name]
+
+
 def framework_named(name: str) -> Framework:
-    """The framework with exactly this name. A built-in one is imported if need be."""
-    if name not in _frameworks:
+    """The target with exactly this name. A built-in one is imported if need be."""
+    if name not in _targets:
         if sys.modules.get(name) is None and importlib.util.find_spec(name) is None:
-            raise MissingPackageError(
-                f"{name} is not installed. Install it with: pip install {BUILT_IN[name]}",
-                name=name,
-            )
-        _frameworks[name] = importlib.import_module(f"{__package__}.{name}").FRAMEWORK
-    return _frameworks[name]
+            advice = f"Install it with: pip install {BUILT_IN[name].requirement}"
+            raise MissingPackageError(f"{name} is not installed. {advice}", name=name)
+        _targets[name] = _load(name)
+    return _targets[name]
+
+
+def _defining(kind: type) -> Iterator[Framework]:
+    """Those whose packages define the type or a base of it, and so are imported already."""
+    for base in kind.__mro__:
+        name = _PACKAGES.get(str(base.__module__).partition(".")[0])
+        if name is not None and name in sys.modules:
+            yield _load(name)
 
 
 def framework_of(kind: type) -> Framework | None:
-    """The framework whose array this type is. Nothing is imported that was not in use already."""
-    for framework in reversed(_registered):
+    """The framework whose array this type is."""
+    for framework in chain(reversed(_registered), _defining(kind)):
         if issubclass(kind, framework.array_types):
             return framework
-    for base in kind.__mro__:
-        name = _PACKAGES.get(str(base.__module__).partition(".")[0])
-        if name in sys.modules and issubclass(kind, framework_named(name).array_types):
-            return _frameworks[name]
     return None
 
 
 def _spellings_of(kind: type) -> spellings.Spellings:
-    for base in kind.__mro__:
-        name = _PACKAGES.get(str(base.__module__).partition(".")[0])
-        if name in sys.modules:
-            return framework_named(name).spellings
-    return spellings.Spellings()
+    return next((framework.spellings for framework in _defining(kind)), spellings.Spellings())
 
 
 def _spellings_with_streams() -> list[spellings.Spellings]:
-    return [framework_named(name).spellings for name in ("torch", "cupy") if name in sys.modules]
+    loaded = (name for name, entry in BUILT_IN.items() if entry.has_streams and name in sys.modules)
+    return [framework_named(name).spellings for name in loaded]
 
 
 def read_arrow(x: object, consumer: Consumer) -> Reading:
@@ -162,7 +172,7 @@ def _for_example(example: Any) -> Framework:
     framework = framework_of(kind)
     if kind is example and issubclass(kind, np.generic):
         _refuse_if_keyword(example)
-    if framework is not None and framework.name not in _SOURCES_ONLY:
+    if framework is not None and framework.from_dlpack is not None:
         return framework
     if kind is not example and hasattr(example, "__array_namespace__"):
         return _for_module(example.__array_namespace__())
@@ -176,30 +186,15 @@ def _for_example(example: Any) -> Framework:
     )
 
 
-def resolve_target(target: Any) -> tuple[Framework, object]:
-    """The framework that `target` stands for, and the device, if it is an example array."""
+def resolve_target(target: Any) -> Framework:
+    """The framework that a name, a module, an array type or an example array stands for."""
     if isinstance(target, str):
-        return _for_name(target), None
-    if isinstance(target, ModuleType):
-        return _for_module(target), None
-    framework = _for_example(target)
-    if isinstance(target, type):
-        return framework, None
-    device = _device_of(target)
-    usable = device and (framework.devices is None or device._pair[0] in framework.devices)
-    return framework, device if usable else None
-
-
-def _device_of(example: Any) -> Device | None:
-    with suppress(AttributeError, ValueError):
-        return parse_device(example.device)
-    with suppress(AttributeError, BufferError, TypeError, ValueError):
-        return parse_device(example.__dlpack_device__())
-    return None
+        return _for_name(target)
+    return _for_module(target) if isinstance(target, ModuleType) else _for_example(target)
 
 
 def _usual_route(kind: type) -> dict[str, Any]:
-    if not hasattr(kind, "__dlpack__"):
+    if not hasattr(kind, "__dlpack__") or is_masked(kind):
         is_buffer = (kind.__module__, kind.__name__) in _BUFFERS
         return {"route": _capsule.ROUTE_BUFFER if is_buffer else _capsule.ROUTE_PYTHON}
     # A subclass that overrides __dlpack__ has not changed the table that it inherits.
@@ -212,14 +207,30 @@ def _usual_route(kind: type) -> dict[str, Any]:
     return {"route": _capsule.ROUTE_PROTOCOL}
 
 
-def _source(kind: type) -> _capsule.Source:
-    framework = framework_of(kind)
+def _classify(kind: type) -> _capsule.Source:
+    """What the objects of a type are. The core asks once, and leaves to `bridge/reading.py` those
+    for which the type does not settle it."""
+    framework = None if issubclass(kind, str | bytes) else framework_of(kind)
     if framework is None:
+        if issubclass(kind, NEVER_ARRAYS):
+            return _capsule.Source(role=_capsule.ROLE_VALUE)
+        may_be_array = has_array_protocol(kind) or hasattr(kind, "__array__")
+        if issubclass(kind, BUILT_IN_CONTAINERS) and not may_be_array:
+            return _capsule.Source(role=_capsule.ROLE_CONTAINER)
         return _capsule.Source(**_usual_route(kind))
+    if framework.value_of is not None:
+        return _capsule.Source(role=_capsule.ROLE_VARIABLE, helper=framework.value_of)
+    settings: dict[str, Any] = {
+        "home": framework.core if framework.from_dlpack else None,
+        "immutable": framework.immutable,
+        "detached": framework.detached,
+        "keep": framework.keep,
+        "trusted": framework.trusted,
+    }
     route = framework.route(kind) if framework.route else None
-    usual = {"route": _capsule.ROUTE_PYTHON} if framework.read else _usual_route(kind)
-    settings: dict[str, Any] = {"home": framework.core, "immutable": framework.immutable}
-    return _capsule.Source(**{**settings, **(route or usual)})
+    return _capsule.Source(
+        **settings | dict(route or ({} if framework.read else _usual_route(kind)))
+    )
 
 
 def _one_of(keyword: str, value: str, choices: Iterable[str]) -> str:
@@ -273,7 +284,7 @@ def register_framework(
         raise ArgumentTypeError("from_dlpack must be a function, and array_types must be classes.")
     words = [word.strip().lower() for word in words]
     for word in words:
-        if word in _names or word in _PACKAGES:
+        if word in _names:
             raise ArgumentError(f"the name {word!r} is taken by another framework. Choose another.")
     if alignment not in (None, 1, 2, 4, 8, 16, 32, 64):
         raise ArgumentError(f"alignment must be a power of two up to 64, not {alignment!r}.")
@@ -282,7 +293,7 @@ def register_framework(
         assert to_dlpack is not None
         exported = to_dlpack(x)
         if hasattr(exported, "__dlpack__"):
-            return consumer.read(exported)
+            return consumer._replace(keeps=consumer.consume).read(exported)
         return _capsule.read_capsule(exported, True)
 
     places = [devices] if isinstance(devices, str) else devices
@@ -300,14 +311,15 @@ def register_framework(
         current_stream=current_stream,
         convert=convert,
         read=None if to_dlpack is None else read,
+        trusted=False,
         immutable=read_only == "always",
     )
     _ = framework.core  # built first, so that a description it refuses leaves no trace
-    _frameworks[framework.name] = framework
+    _targets[framework.name] = framework
     _registered.append(framework)
     _names.update(dict.fromkeys(words, framework.name))
     _capsule.forget_frameworks()
 
 
 spellings.of, spellings.with_streams = _spellings_of, _spellings_with_streams
-_capsule.install(source=_source, target=lambda target: resolve_target(target)[0].core)
+_capsule.install(source=_classify, target=lambda target: resolve_target(target).core)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
@@ -12,7 +15,7 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, Device
 from dlbridge.dtypes import DType
-from dlbridge.errors import ReadOnlyError, UnsupportedError, type_name
+from dlbridge.errors import DeviceError, ReadOnlyError, UnsupportedError, type_name
 from dlbridge.frameworks.base import Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array, read_scalar
 from dlbridge.spellings import Spellings
@@ -27,24 +30,30 @@ def _private(module: str, name: str) -> Any:
     return getattr(importlib.import_module(f"tensorflow.python.{module}"), name)
 
 
-# No public function says whether a tape is recording. Without these, a recorded tensor crosses as
-# it does with .numpy(), and the tape does not follow it.
-_SEES_TAPES = passes(
-    lambda: (
-        isinstance(_private("_pywrap_tfe", "TFE_Py_TapeSetIsEmpty")(), bool)
-        and _private("eager.record", "should_record_backprop")([]) is False
-    )
-)
+@cache
+def _sees_tapes() -> bool:
+    """No public function says whether a tape is recording a tensor, so two private ones are tried.
+    That is done on a new thread, where no tape or graph is open or paused."""
+
+    def self_test() -> bool:
+        is_empty = _private("_pywrap_tfe", "TFE_Py_TapeSetIsEmpty")
+        records = _private("eager.record", "should_record_backprop")
+        watched, other = tf.constant(0.0), tf.constant(0.0)
+        with tf.GradientTape() as tape:
+            tape.watch(watched)
+            return bool(not is_empty() and records([watched]) and not records([other]))
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(passes, self_test).result()
 
 
 def _route(kind: type) -> dict[str, Any] | None:
-    if kind.__name__ != "EagerTensor" or not hasattr(kind, "_datatype_enum"):
+    if kind.__name__ != "EagerTensor" or not hasattr(kind, "_datatype_enum") or not _sees_tapes():
         return None
-    no_tape = _private("_pywrap_tfe", "TFE_Py_TapeSetIsEmpty") if _SEES_TAPES else None
     return {
         "route": _capsule.ROUTE_CALL,
         "helper": _dlpack.to_dlpack,
-        "when": no_tape,
+        "when": _private("_pywrap_tfe", "TFE_Py_TapeSetIsEmpty"),
         # Exporting some of the other dtypes aborts the process.
         "kind_of": kind._datatype_enum,
         "kinds": {tf.as_dtype(dtype.name).as_datatype_enum for dtype in _SHARED},
@@ -53,7 +62,13 @@ def _route(kind: type) -> dict[str, Any] | None:
 
 
 def _is_recorded(x: Any) -> bool:
-    return _SEES_TAPES and _private("eager.record", "should_record_backprop")([x])
+    if _sees_tapes():
+        return bool(_private("eager.record", "should_record_backprop")([x]))
+    # The slow and public way: a custom gradient is kept only by a tape that records its input.
+    backward = [lambda cotangent: cotangent]
+    kept = weakref.ref(backward[0])
+    result = tf.custom_gradient(lambda x: (tf.identity(x), backward.pop()))(x)
+    return result is not None and kept() is not None
 
 
 def _detached(x: Any) -> Any:
@@ -100,7 +115,11 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
 
 def _from_dlpack(tensor: Tensor) -> Any:
     if tensor.device.type != "cuda":
-        return _dlpack.from_dlpack(tensor.__dlpack__())
+        result = _dlpack.from_dlpack(tensor.__dlpack__())
+        if not tensor.device.index:
+            return result
+        with tf.init_scope(), _scope(tensor.device):  # all its CPUs use the same memory
+            return tf.identity(result)
     # TensorFlow names no stream. So the host waits now, and the release for the whole device.
     _capsule.wait_for(tensor)
     _capsule.lose_track(tensor)
@@ -108,7 +127,10 @@ def _from_dlpack(tensor: Tensor) -> Any:
 
 
 def _scope(device: Device) -> Any:
-    return tf.device(f"{'CPU' if device.type == 'cpu' else 'GPU'}:{device.index}")
+    kind = "CPU" if device.type == "cpu" else "GPU"
+    if device.index >= (count := len(tf.config.list_logical_devices(kind))):
+        raise DeviceError(f"TensorFlow has no device {device}. It has {count} of that type.")
+    return tf.device(f"{kind}:{device.index}")
 
 
 def _from_numpy(array: Any, device: Device) -> Any:
@@ -144,6 +166,7 @@ FRAMEWORK = Framework(
     read_only="always",
     dtypes=_SHARED + _SMALL,
     devices=(CPU, CUDA) if tf.test.is_built_with_cuda() else (CPU,),
+    cpus=_capsule.CPUS_NAMED,
     spellings=Spellings(dtype=_name, device=_name),
     copied_dtypes=_SMALL,
     from_numpy=_from_numpy,

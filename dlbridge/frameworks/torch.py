@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, METAL, ONEAPI, ROCM, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, a_type
-from dlbridge.frameworks.base import Consumer, Framework
+from dlbridge.frameworks.base import Consumer, Framework, passes
 from dlbridge.spellings import KnownStream, Spellings
 from dlbridge.streams import LEGACY_DEFAULT
 from dlbridge.tensors import add_traits
@@ -36,6 +38,7 @@ _TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _HAS_TABLE = _capsule.has_table(_TABLE)
 _TABLE_STREAMS = _HAS_TABLE and not torch.version.hip
 _DEFAULT_STREAM = 0 if torch.version.hip else LEGACY_DEFAULT
+_VIEWS_NEGATED = passes(lambda: not torch._neg_view(torch._neg_view(torch.empty(0))).is_neg())
 
 
 class _Calls(NamedTuple):
@@ -52,6 +55,8 @@ class _Calls(NamedTuple):
     numpy: Any = torch.Tensor.numpy
     int8: Any = torch.int8
     uint8: Any = torch.uint8
+    forward_ad: Any = vars(forward_ad)
+    dual_level: Any = "_current_level"
 
 
 def _route(kind: type) -> dict[str, Any] | None:
@@ -66,11 +71,26 @@ def _route(kind: type) -> dict[str, Any] | None:
     }
 
 
+def _is_zero(x: Any) -> bool:
+    """Autograd makes gradients of zeros that have no memory. If it stops saying which, they are
+    refused for that."""
+    return bool(getattr(x, "_is_zerotensor", bool)())
+
+
+def _is_dual(x: Any) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
+
+
 def _refusal(x: Any) -> str | None:
     if x.requires_grad:
         return (
             "a tensor that requires grad: its gradient would be cut. Use dl.wrap to carry "
             "gradients into another framework, or pass x.detach()"
+        )
+    if _is_dual(x):
+        return (
+            "a dual tensor: its tangent would be lost. Use dl.wrap to carry derivatives into "
+            "another framework, or pass x.detach()"
         )
     if x.is_nested:
         return "a nested tensor: its rows differ in length. Pass x.unbind(), or pad it"
@@ -95,7 +115,7 @@ def _refusal(x: Any) -> str | None:
         present = storage.data_ptr() != 0 or x.device.type != "cpu"
     except (RuntimeError, NotImplementedError):
         present = False
-    if x.numel() == 0:
+    if x.numel() == 0 or _is_zero(x):
         return None
     if not present:
         return (
@@ -111,11 +131,14 @@ def _refusal(x: Any) -> str | None:
 def _read(x: Any, consumer: Consumer) -> Tensor:
     if refusal := _refusal(x):
         raise UnsupportedError(f"cannot exchange {refusal}.")
+    if _is_zero(x):
+        zeros = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+        return add_traits(consumer.read(zeros), _capsule.TRAITS_COPIED)
     # An alias that nobody else can reach keeps the storage whatever becomes of `x`.
     stored = torch.Tensor.detach(x.as_subclass(torch.Tensor))
-    if x.device.type == "cpu" and x.numel():  # forbids resize_, as the core does, for any dtype
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(stored.untyped_storage()).numpy()
     traits = 0
+    if stored.is_neg() and not _VIEWS_NEGATED:
+        return add_traits(_read(stored.resolve_neg(), consumer), _capsule.TRAITS_COPIED)
     if stored.is_neg():
         stored, traits = torch._neg_view(stored), _capsule.TRAIT_NEGATED
     if stored.is_conj():
@@ -124,6 +147,12 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
         return add_traits(consumer.read(stored), traits)
     with torch.cuda.device(x.device):  # __dlpack__ exports only on the current device
         return add_traits(consumer.read(stored), traits)
+
+
+def _forbid_resizing(x: Any) -> None:
+    """As the core does, and for any dtype."""
+    if not _is_zero(x) and (storage := x.untyped_storage()).resizable():
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
 def _convert(x: Any, dtype: DType, device: Device) -> Any:
@@ -240,12 +269,14 @@ FRAMEWORK = Framework(
         stream_in_use=_stream_in_use,
         pooled_streams=lambda index: _pool(index) if torch.cuda.is_initialized() else (),
     ),
+    device_of=attrgetter("device"),
     way=_capsule.WAY_TABLE if _HAS_TABLE else _capsule.WAY_CALL,
     shortcut=_TABLE,
     route=_route,
     route_names=("C exchange table",) * 2 if _HAS_TABLE else ("from_dlpack", "__dlpack__"),
     read=_read,
-    detached=lambda x: x.detach() if x.requires_grad else None,
+    keep=_forbid_resizing,
+    detached=lambda x: x.detach() if x.requires_grad or _is_dual(x) else None,
     convert=_convert,
     extremes=_extremes,
     scatter=torch.Tensor.copy_,

@@ -16,7 +16,7 @@ from dlbridge.gradients import sharing
 from dlbridge.gradients.errors import GradientError, NoDerivativeError
 from dlbridge.gradients.programs import Batched, Jvp, Places, Program, Vjp, pick
 from dlbridge.gradients.shapes import Spec
-from dlbridge.gradients.trees import Structure
+from dlbridge.trees import Structure
 
 if TYPE_CHECKING:
     from dlbridge.gradients.systems.base import Pullback

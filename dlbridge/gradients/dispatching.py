@@ -7,14 +7,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from dlbridge import trees
 from dlbridge.errors import ArgumentTypeError
-from dlbridge.gradients import systems, trees
+from dlbridge.gradients import systems
 from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import pick
 from dlbridge.gradients.signatures import Options, Signature
 from dlbridge.gradients.systems import array_framework
-from dlbridge.gradients.trees import Structure
+from dlbridge.trees import Structure
 
 _SIGNATURES_KEPT = 64
 _SIGNATURES_COMPILED = 8

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from dlbridge import trees
 from dlbridge.bridge import auditing
 from dlbridge.dtypes import BY_NAME, DType
 from dlbridge.errors import BridgeError, a_type, type_name
 from dlbridge.frameworks import framework_named
-from dlbridge.gradients import shapes, trees
+from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import (
     CapturedParameterWarning,
     GradientError,
@@ -22,7 +23,7 @@ from dlbridge.gradients.errors import (
 from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
 from dlbridge.gradients.systems import array_framework
-from dlbridge.gradients.trees import Structure
+from dlbridge.trees import Structure
 
 if TYPE_CHECKING:
     from dlbridge.gradients.systems.base import Callee

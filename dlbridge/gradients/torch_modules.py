@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dlbridge import trees
 from dlbridge._capsule import to
 from dlbridge.bridge import auditing
 from dlbridge.errors import ArgumentError, a_type
 from dlbridge.frameworks import resolve_target
-from dlbridge.gradients import models, trees
+from dlbridge.gradients import models
 from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.models import Model, Path
 from dlbridge.gradients.systems import array_framework
@@ -145,7 +146,7 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
         state: Any = None,
     ) -> None:
         super().__init__()
-        name = resolve_target(framework)[0].name
+        name = resolve_target(framework).name
         if state is not None and name == "jax" and not isinstance(function, Model):
             function = models.with_jax_key(function)
         self._recipe = function, name, options

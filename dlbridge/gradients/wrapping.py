@@ -14,8 +14,8 @@ from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.frameworks import resolve_target
 from dlbridge.gradients import systems
 from dlbridge.gradients.dispatching import Dispatcher
-from dlbridge.gradients.imports import is_imported
 from dlbridge.gradients.signatures import Options
+from dlbridge.imports import is_imported
 
 
 def _name_after(wrapped: Any, function: Any) -> None:
@@ -75,7 +75,7 @@ def wrap(
             f"wrap takes a function and the framework that it is written in, not "
             f"{a_type(function)} and {framework!r}. Write dl.wrap(f, 'jax') or @dl.wrap('jax')."
         )
-    callee = systems.callee(resolve_target(framework)[0].name)
+    callee = systems.callee(resolve_target(framework).name)
     if vjp is not None and callee.name in systems.DIFFERENTIATING:
         raise ArgumentError(
             f"vjp= is for frameworks such as NumPy: {callee.name} has its own autodiff. Use its "

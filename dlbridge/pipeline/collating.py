@@ -11,18 +11,18 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.containers import children_of, map_leaves, rebuild
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.decisions import make_request
 from dlbridge.bridge.sharing.arenas import ALIGNMENT, View, allocate
 from dlbridge.bridge.sharing.opening import IS_BUILT
 from dlbridge.bridge.sharing.sending import torch_worker
+from dlbridge.containers import Node, map_leaves, put_together, step_text, take_apart
 from dlbridge.devices import CPU, is_host, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.delivery import log_copy
 from dlbridge.pipeline.pool import empty_tensor
-from dlbridge.pipeline.reading import read_here
+from dlbridge.pipeline.reading import look_at
 from dlbridge.tensors import summary
 
 _SHARED_FROM = 2**17
@@ -47,6 +47,10 @@ def _unlike(path: str, first: str, other: str) -> ArgumentError:
         f"cannot stack the samples{path and ' at '}{path}: the first is {first}, and another is "
         f"{other}. Pad or cast them in the dataset."
     )
+
+
+def _by_step(node: Node | None) -> dict[str, Any]:
+    return {step_text(node, i): child for i, child in enumerate(node[2])} if node else {}
 
 
 @dataclass(frozen=True)
@@ -78,16 +82,15 @@ class _Collate:
 
     def _stack(self, samples: Sequence[Any], path: str) -> Any:
         first = samples[0]
-        children = children_of(first)
-        if children is not None:
-            steps = [step for step, _ in children]
+        if (node := take_apart(first)) is not None:
+            steps = list(_by_step(node))
             columns = zip(*(self._values(first, steps, x, path) for x in samples), strict=True)
             stacks = [self._stack(c, path + step) for c, step in zip(columns, steps, strict=True)]
-            return rebuild(first, stacks)
+            return put_together(node[0], node[1], stacks)
         if all(type(x) in _NUMBERS for x in samples):
             return self._numbers(samples, path)
         one_of_each_type = {type(x): x for x in samples}.values()
-        if all(type(x) not in _NUMBERS and read_here(x) is None for x in one_of_each_type):
+        if all(type(x) not in _NUMBERS and look_at(x) is None for x in one_of_each_type):
             return list(samples)
         return self._arrays(samples, path)
 
@@ -95,12 +98,12 @@ class _Collate:
     def _values(first: Any, steps: list[str], x: Any, path: str) -> Any:
         if type(x) is tuple and type(first) is tuple and len(x) == len(first):
             return x
-        if isinstance(x, Mapping) and isinstance(first, Mapping) and x.keys() == first.keys():
+        if type(x) is dict and type(first) is dict and x.keys() == first.keys():
             return [x[key] for key in first]
-        children = dict(children_of(x) or ())
-        if list(children) != steps:
+        children = _by_step(take_apart(x))
+        if children.keys() != set(steps):
             raise _unlike(path, f"{type_name(first)} {steps}", f"{type_name(x)} {list(children)}")
-        return children.values()
+        return [children[step] for step in steps]
 
     def _numbers(self, samples: Sequence[Any], path: str) -> Tensor:
         kind = _NUMBERS[max(map(_NUMBERS.index, map(type, samples)))]
@@ -133,7 +136,7 @@ class _Collate:
 
     @staticmethod
     def _on_host(x: Any, path: str) -> Tensor:
-        reading = read_here(np.asarray(x) if type(x) in _NUMBERS else x)
+        reading = look_at(np.asarray(x) if type(x) in _NUMBERS else x)
         if reading is None or isinstance(reading, dict):
             raise ArgumentError(
                 f"cannot stack the samples{path and ' at '}{path}: one is {a_type(x)}, which "

@@ -11,10 +11,9 @@ from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from dlbridge import _capsule
-from dlbridge._capsule import Tensor
+from dlbridge._capsule import Tensor, cross_reading
 from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import host_copy
-from dlbridge.bridge.crossing import carry_out
 from dlbridge.bridge.decisions import BIT, Decision, Request, decide
 from dlbridge.bridge.transfers import to_device, to_pinned
 from dlbridge.devices import CPU, CUDA, CUDA_HOST, ROCM, is_host, parse_device
@@ -116,19 +115,19 @@ def deliver(parcel: Parcel) -> Any:
             target = request.framework.name
             return _capsule.to(reading, target, copy=False, writable=request.writable)
 
-    def hand_over(x: Any, reading: Tensor | Chunks, decision: Decision) -> Any:
+    def hand_over(x: Any, decision: Decision) -> Any:
         assert copy is not None
         ready = request.consumer().read(copy)  # has the consumer's stream wait for a transfer
-        return carry_out(None, ready, decide(ready, request._replace(copy=None)), path)
+        return cross_reading(ready, request._replace(copy=None), path)
 
     try:
         if isinstance(reading, Tensor) and not is_host(reading.device):
             reading = request.consumer().read(reading)
         decision = decide(reading, request)
         if copy is not None and (copy.dtype, copy.device) == (decision.dtype, decision.device):
-            return carry_out(None, reading, decision, path, hand_over)
+            return cross_reading(reading, request, path, hand_over)
         if copy is not None and copy is parcel.reading:  # made only to outlast the source's memory
             log_copy(copy, path, request.framework.name)
-        return carry_out(None, reading, decision, path)
+        return cross_reading(reading, request, path)
     except BridgeError as error:
         raise naming(error, name) from error.__cause__

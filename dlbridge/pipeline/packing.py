@@ -16,10 +16,10 @@ import numpy as np
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.containers import Columns, map_leaves
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.sharing import arenas
 from dlbridge.bridge.sharing.arenas import Block, View
+from dlbridge.containers import Columns, map_leaves
 from dlbridge.devices import is_host
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.passing import is_passed, mark_passed, passes_through

@@ -13,9 +13,9 @@ import numpy as np
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.containers import Columns, map_leaves
 from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.bridge.sharing import arenas
+from dlbridge.containers import Columns, map_leaves
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.pipeline.crews import Crew
 from dlbridge.pipeline.errors import count

@@ -23,9 +23,14 @@ def read_here(x: Any) -> Reading | None:
     return read(x, _OURS)
 
 
+def look_at(x: Any) -> Reading | None:
+    """For a caller that is done with the memory before it returns."""
+    return read(x, _OURS._replace(keeps=False))
+
+
 def is_array(x: Any) -> bool:
     try:
-        return read_here(x) is not None
+        return look_at(x) is not None
     except BufferError:
         return True  # its column will say what is wrong with it
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge.bridge.containers import children_of, rebuild
-from dlbridge.bridge.reading import PLAIN_VALUES
+from dlbridge.containers import NEVER_ARRAYS, put_together, steps, take_apart
 from dlbridge.dtypes import parse_dtype
 from dlbridge.errors import ArgumentError, ArgumentTypeError, BridgeError, a_type
 from dlbridge.pipeline.delivery import naming
@@ -22,7 +21,7 @@ from dlbridge.pipeline.pieces import Values, library_of
 from dlbridge.pipeline.reading import as_arrow, is_table, read_here
 
 Build = Callable[[Values], Any]
-_SINGLE_VALUES = (*PLAIN_VALUES, numbers.Number, np.generic)
+_SINGLE_VALUES = (*NEVER_ARRAYS, numbers.Number, np.generic)
 
 
 def _is_values(x: Any) -> bool:
@@ -43,7 +42,7 @@ def _fields(x: Any) -> dict[Any, Any] | None:
     if library == "polars" and hasattr(x, "get_columns"):
         return {column.name: column for column in x.get_columns()}
     if is_table(x):
-        columns = read_here(x) if children_of(x) is None else None
+        columns = read_here(x) if take_apart(x) is None else None
         return columns if isinstance(columns, dict) else None
     if library != "pyarrow" or not hasattr(getattr(x, "type", None), "get_field_index"):
         return None
@@ -203,16 +202,18 @@ class Recipe:
         is_column = name in self.passthrough or name in self.pad or name in self.categories
         tree = x if is_column else self._tree(x, name)
         is_column = is_column or (name is not None and type(tree) is list and _is_values(tree))
-        children = None if is_column else children_of(tree)
-        if children is None:
+        node = None if is_column else take_apart(tree)
+        if node is None:
             if name in leaves:
                 raise ArgumentError(f"two columns have the name {name!r}. Rename one.")
             leaves[name] = tree
             return _getter(name)
-        steps = ((step.strip("[]."), child) for step, child in children)
+        tag, detail, children = node
+        found = steps(tag, detail, len(children))
+        keys = found if isinstance(tree, Mapping) else map(str, found)
         entries: list[tuple[Any, Build]] = []
         reshaped = False
-        for key, child in tree.items() if isinstance(tree, Mapping) else steps:
+        for key, child in zip(keys, children, strict=True):
             path = key if name is None else f"{name}.{key}"
             build = self._split(child, path, leaves, placed)
             stacks = self._stacks_of.get(path, ())
@@ -223,8 +224,7 @@ class Recipe:
             reshaped = reshaped or bool(stacks) or path in self.pad
         if reshaped or type(tree) is dict:  # the usual case, which must not keep a block alive
             return lambda values: {key: build(values) for key, build in entries}
-        form = rebuild(tree, [None] * len(entries))
-        return lambda values: rebuild(form, [build(values) for _, build in entries])
+        return lambda values: put_together(tag, detail, [build(values) for _, build in entries])
 
 
 def _getter(name: Any) -> Build:

@@ -8,9 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dlbridge import trees
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.dtypes import parse_dtype
-from dlbridge.eager import scope, trees
+from dlbridge.eager import scope
 from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import TraceError
 from dlbridge.eager.locks import new_lock
@@ -49,7 +50,7 @@ def _static_key(x: Any) -> Any:
 
 
 def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-    leaves, structure = trees.flatten((args, kwargs))
+    leaves, structure = trees.split((args, kwargs))
     signature, arrays, backends = [], [], set()
     for x in leaves:
         if type(x) is not Tensor and (
@@ -81,7 +82,7 @@ class _Trace:
         args, kwargs = trees.unflatten(call.structure, symbols)
         settings = scope.current.get().settings._replace(queue=None)
         with scope.Using((tracer, None), settings):
-            leaves, self.structure = trees.flatten(function(*args, **kwargs))
+            leaves, self.structure = trees.split(function(*args, **kwargs))
             computed = [is_array(y) and not isinstance(y, Variable) for y in leaves]
             pairs = zip(leaves, computed, strict=True)
             self.graph = tracer.finish([as_tensor(y) for y, is_output in pairs if is_output])

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from dlbridge import devices, dtypes, ops
+from dlbridge import devices, dtypes, ops, trees
 from dlbridge._capsule import Tensor
-from dlbridge.eager import placement, scope, trees
+from dlbridge.eager import placement, scope
 from dlbridge.eager.dispatch import CheckedOp, Op, apply, as_tensor, move
 from dlbridge.eager.errors import PlacementError, describe, failure
 from dlbridge.eager.locks import new_lock
@@ -52,7 +52,7 @@ class DeviceTensor(Proxy):
         raise self.device._refusal(self)  # type: ignore[attr-defined]
 
     def _parts(self) -> list[Tensor]:
-        return [x for x in trees.flatten(self._held.value)[0] if isinstance(x, Tensor)]
+        return [x for x in trees.split(self._held.value)[0] if isinstance(x, Tensor)]
 
 
 def _refuse(x: Any, purpose: str) -> None:

@@ -44,10 +44,11 @@ def check_crossing(source, target, view, **keywords):
 
     plan = dl.explain(x, target, **keywords)
     with dl.audit() as log:
-        y = dl.to(x, target, **keywords)
-    result = PEERS[target].values(y)
-    assert (result.shape, result.dtype) == (view.shape, view.dtype)
-    assert np.array_equal(result, view)
+        audited = dl.to(x, target, **keywords)
+    y = dl.to(x, target, **keywords)
+    for result in map(PEERS[target].values, (audited, y)):
+        assert (result.shape, result.dtype) == (view.shape, view.dtype)
+        assert np.array_equal(result, view)
     assert [(c.reasons, c.nbytes) for c in log.copies] == [(plan.reasons, plan.nbytes)][
         plan.shares :
     ]
@@ -66,10 +67,11 @@ def check_crossing(source, target, view, **keywords):
             PEERS[source].values(x)
         )
         assert plan.shares == possible, plan
-    if not plan.shares and not keywords.get("copy"):
+    can_be_forced = target == "jax" and dl.explain(x, target, **keywords | {"copy": False}).shares
+    if not plan.shares and not keywords.get("copy") and not can_be_forced:
         with pytest.raises(dl.CopyRequiredError) as refusal:
             dl.to(x, target, copy=False, **keywords)
-        assert refusal.value.reasons == plan.reasons
+        assert refusal.value.reasons == dl.explain(x, target, copy=False, **keywords).reasons
 
 
 @pytest.mark.parametrize(("source", "target"), PAIRS)

@@ -256,7 +256,8 @@ def test_sharing_runs_no_python_of_ours(source, target):
         return torch.ones(4, 4) if source == "torch" else dl.to(torch.ones(4, 4), source)
 
     dl.to(fresh(), target)
-    assert not our_frames(fresh(), target)
+    uncommits = ["dlbridge.frameworks.jax"] if target == "jax" != source else []
+    assert our_frames(fresh(), target) == uncommits
 
 
 def test_sharing_a_buffer_runs_no_python_of_ours():

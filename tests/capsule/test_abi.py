@@ -43,6 +43,7 @@ def evaluate(header, expressions, folder):
 
 def test_sizes_offsets_and_codes(official, tmp_path):
     expressions = re.findall(r"\b(kDL\w+|DLPACK_FLAG\w+|DLPACK_MAJOR_VERSION)\b", OURS.read_text())
+    expressions += [f"kDL{name}" for name in dl._capsule.DTYPE_CODES]
     assert len(expressions) > 25
     for struct, fields in FIELDS.items():
         expressions.append(f"sizeof({struct})")

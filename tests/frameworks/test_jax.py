@@ -13,12 +13,37 @@ def test_a_result_that_is_still_being_computed_is_waited_for():
     assert (dl.to(x @ x, "numpy") == 700).all()
 
 
-def test_permuted_memory_is_shared_and_computed_on():
+def test_permuted_memory_is_shared_only_where_jax_keeps_its_layout():
     a = aligned(np.arange(24), "f4").reshape(2, 3, 4).transpose(2, 0, 1)
     x = dl.to(a, "jax")
-    assert np.array_equal(jax.jit(lambda v: v + 1)(x), a + 1)
+    assert np.array_equal(jax.device_put(x, may_alias=False) + 1, a + 1)
+    assert dl.shares_memory(x, a) == (jax.__version_info__ >= (0, 11, 2))
     if jax.__version_info__ >= (0, 10):
-        assert dl.shares_memory(x, a) and dl.to(x, "numpy", copy=False).strides == a.strides
+        forced = dl.to(a, "jax", copy=False)
+        assert np.array_equal(jax.jit(lambda v: v + 1)(forced), a + 1)
+        assert dl.shares_memory(forced, a) and dl.to(forced, "numpy").strides == a.strides
+
+
+def test_an_import_is_committed_only_to_a_device_that_was_named():
+    code = """
+        import jax, torch
+        first, second = jax.devices()
+        there = jax.device_put(jax.numpy.ones(16), second)
+        for x in (torch.ones(16), np.ones(16, "f4")[::-1], dl.asarray([1] * 16, dtype="int4")):
+            free = dl.to({"x": x}, "jax")["x"]
+            assert not free.committed and (free.astype("f4") + there).device == second
+            for named in (dl.to(x, "jax", device="cpu:0"), dl.to(x, jax.numpy.ones(1))):
+                assert named.committed and named.device == first
+            assert dl.to(x, there).committed and dl.to(x, there).device == second
+        assert dl.to(there, "jax", copy=True).device == second
+        assert dl.to(dl.asarray(there), "jax").committed
+        assert dl.to(jax.device_put(there, first), "jax", copy=True).committed
+        with jax.default_device(second):
+            assert dl.to(torch.ones(16), "jax").committed
+        print("checked")
+    """
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    assert run_python(code, env=flags) == "checked"
 
 
 def test_donation_changes_neither_side():

@@ -57,14 +57,42 @@ def test_a_change_within_tensorflow_keeps_the_gradient():
     assert tape.gradient(y, x).numpy().tolist() == [3, 3]
 
 
-def test_a_release_whose_tapes_cannot_be_seen():
+def test_a_release_whose_tape_query_has_changed_still_refuses_to_cut_a_gradient():
     printed = run_python("""
-        import tensorflow as tf
-        from tensorflow.python import _pywrap_tfe
-        del _pywrap_tfe.TFE_Py_TapeSetIsEmpty
-        x = tf.ones(2)
+        import pytest, tensorflow as tf
+        from tensorflow.python.eager import record
+        x, other = tf.ones(2), tf.ones(2)
         with tf.GradientTape() as tape:
             tape.watch(x)
-            print(dl.to(x, "numpy"))
+            tape.watch(tf.ones(1))
+            real, record.should_record_backprop = record.should_record_backprop, lambda _: False
+            print(dl.to(other, "numpy"))
+            record.should_record_backprop = real
+            with pytest.raises(dl.BridgeError, match="GradientTape is recording"):
+                dl.to(x * 2, "numpy")
+        print(dl.to(x, "numpy"))
     """)
-    assert printed == "[1. 1.]"
+    assert printed.splitlines() == ["[1. 1.]"] * 2
+
+
+def test_a_named_device_or_example_is_honoured():
+    printed = run_python("""
+        import pytest, tensorflow as tf
+        logical = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+        with tf.device("CPU:1"):
+            example = tf.ones(1)
+        a = dl.asarray([1.0, 2.0])
+        for y in (
+            dl.to(a, example),
+            dl.to(a, "tensorflow", device="/CPU:1", copy=True),
+            dl.to(tf.ones(2), example),
+            dl.to(a, example, dtype="float8_e5m2"),
+            dl.to(example, "tensorflow", device="cpu:0"),
+            dl.to(dl.to(a, "dlbridge", device="cpu:1"), "tensorflow"),
+        ):
+            print(y.device[-1])
+        with pytest.raises(dl.BridgeError, match="no device cpu:2"):
+            dl.to(a, "tensorflow", device="cpu:2")
+    """)
+    assert "".join(printed.split()) == "111100"

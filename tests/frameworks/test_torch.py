@@ -38,7 +38,6 @@ REFUSED = {
     "masked": lambda: torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])),
     "FakeTensor": fake,
     "uint4": lambda: torch.empty(2, dtype=torch.uint4),
-    "no memory of its own": lambda: torch._efficientzerotensor(2),
     "shrunk": shrunk,
 }
 
@@ -118,3 +117,70 @@ def test_a_cast_within_pytorch_is_range_checked_too(dtype):
 def test_pytorch_has_one_cpu():
     for x in (torch.tensor([1j]).conj(), torch.ones(1, requires_grad=True)):
         assert dl.to(x, "torch", device="cpu:1") is x
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    x = torch.ones(3, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert zeros._is_zerotensor()
+    assert dl.to(zeros, "numpy").tolist() == [0, 0, 0]
+    assert dl.explain(zeros, "numpy").reasons == ("source_copies",)
+
+
+def test_a_dual_tensor_is_refused_and_its_neighbours_are_not():
+    from torch.autograd import forward_ad
+
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        with pytest.raises(dl.BridgeError, match="tangent would be lost"):
+            dl.to(dual, "numpy")
+        assert dl.to(torch.ones(2), "numpy").tolist() == [1, 1]
+        wide = dl.to(dual, "torch", dtype="float64")
+        assert forward_ad.unpack_dual(wide).tangent.tolist() == [1, 1]
+
+
+SHARING_NOTHING = {
+    "explain": lambda t: dl.explain({"t": t}, "numpy"),
+    "shares_memory": lambda t: dl.shares_memory(t, np.ones(1)),
+    "a copy": lambda t: dl.to(t, "numpy", copy=True),
+    "a cast": lambda t: dl.to(t, "numpy", dtype="float64"),
+    "at home": lambda t: dl.to(t, "torch", contiguous=True, device="cpu"),
+    "a target that copies": lambda t: dl.to(t, "mlx"),
+    "copy_into, from it": lambda t: dl.copy_into(np.ones(4), t),
+    "copy_into, to it": lambda t: dl.copy_into(t, np.ones(4)),
+    "collate": lambda t: dl.pipeline.collate()([t]),
+    "share": dl.share,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [torch.Tensor, type("Own", (torch.Tensor,), {})])
+@pytest.mark.parametrize("call", SHARING_NOTHING)
+def test_only_sharing_forbids_resizing(call, kind, dtype):
+    t = torch.ones(4, dtype=dtype).as_subclass(kind)
+    SHARING_NOTHING[call](t)
+    assert t.untyped_storage().resizable()
+    dl.to([t], "numpy")
+    assert not t.untyped_storage().resizable()
+
+
+def test_a_shape_that_exceeds_its_storage_is_refused_on_every_route():
+    printed = run_python("""
+        import pytest, torch
+        for kind in (torch.Tensor, type("Own", (torch.Tensor,), {})):
+            t = torch.ones(4).as_subclass(kind)
+            dl.to(t, "numpy")
+            with pytest.raises(RuntimeError):
+                t.resize_(50_000_000)
+            for call in (
+                lambda: dl.to(t, "numpy", copy=True),
+                lambda: dl.to([t], "numpy", device="cpu"),
+                lambda: dl.to(t, "torch", copy=True),
+                lambda: dl.asarray(t),
+                lambda: dl.copy_into(t, np.broadcast_to(0, t.shape)),
+            ):
+                with pytest.raises(dl.BridgeError, match="past the end") as refusal:
+                    call()
+                print(refusal.typename)
+    """)
+    assert printed.split() == ["UnsupportedError"] * 10

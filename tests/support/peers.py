@@ -89,10 +89,8 @@ class Jax(NumPy):
 
     def takes(self, view):
         order = sorted(range(view.ndim), key=lambda axis: -view.strides[axis])
-        if not view.flags.c_contiguous and importlib.import_module("jax").__version_info__ < (
-            0,
-            10,
-        ):
+        keeps_layouts = importlib.import_module("jax").__version_info__ >= (0, 11, 2)
+        if not (view.flags.c_contiguous or keeps_layouts):
             return False
         whole_bytes = view.dtype.name in (*STANDARD, "bfloat16", *FLOAT8)
         return (

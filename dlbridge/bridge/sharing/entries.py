@@ -9,13 +9,13 @@ from typing import Any
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
-from dlbridge.bridge.containers import Columns, map_leaves
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.reading import not_an_array, read
 from dlbridge.bridge.sharing import arenas, handles
 from dlbridge.bridge.sharing import sending as sending  # teaches multiprocessing
 from dlbridge.bridge.sharing.arenas import ALIGNMENT, Block, View
 from dlbridge.bridge.sharing.opening import IS_BUILT, Address, GoneError
+from dlbridge.containers import Columns, map_leaves
 from dlbridge.devices import CPU, is_host
 from dlbridge.errors import (
     ArgumentError,
@@ -28,7 +28,7 @@ from dlbridge.errors import (
 from dlbridge.frameworks import Chunks, Consumer, framework_named
 from dlbridge.tensors import add_traits, extent, summary
 
-_OURS = Consumer(framework_named("dlbridge").core)
+_OURS = Consumer(framework_named("dlbridge").core, keeps=False)
 
 
 def _check_platform(function: str) -> None:

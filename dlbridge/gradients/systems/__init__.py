@@ -43,7 +43,7 @@ def _part(name: str, role: str) -> Any:
 def _is_described(name: str) -> bool:
     """A module that is a target only by its `from_dlpack` has no known types of arrays."""
     with suppress(BridgeError):
-        return bool(resolve_target(name)[0].array_types)
+        return bool(resolve_target(name).array_types)
     return False
 
 

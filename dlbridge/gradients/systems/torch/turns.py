@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from dlbridge.eager.locks import new_lock
-from dlbridge.gradients.imports import is_imported
+from dlbridge.imports import is_imported
 
 _turn: Any = new_lock()
 _module_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

@@ -1,0 +1,351 @@
+#include "crossing/loop.h"
+
+#include "copy/hostcopy.h"
+#include "core/tensor.h"
+#include "crossing/source.h"
+#include "protocols/capsules.h"
+
+/* One array on its way through the loop. */
+typedef struct {
+    PyObject *x;          /* borrowed; None if the loop began with a reading */
+    const Source *source; /* borrowed; null likewise */
+    const Place *place;
+    Manager *manager;   /* owned: the memory as it lies, or its first chunk */
+    PyObject *chunks;   /* owned: Python's `Chunks`; or null */
+    PyObject *decision; /* owned: the verdict for Python, once it is needed */
+    bool at_home;       /* it already belongs to the target */
+    bool in_graph;      /* and the target's autodiff follows it */
+    Verdict verdict;
+} Leaf;
+
+static void leaf_clear(Leaf *leaf) {
+    manager_release(leaf->manager);
+    if (leaf->chunks || leaf->decision) {
+        drop_keeping_error(leaf->chunks);
+        drop_keeping_error(leaf->decision);
+    }
+}
+
+static PyObject *reading_of(const Leaf *leaf) {
+    return leaf->chunks ? Py_NewRef(leaf->chunks) : tensor_new(manager_clone(leaf->manager));
+}
+
+/* Takes a Tensor or Chunks from Python. */
+static int take_reading(Leaf *leaf, PyObject *reading) {
+    PyObject *first = reading;
+    if (PyTuple_Check(reading)) {
+        leaf->chunks = Py_NewRef(reading);
+        PyObject *parts = PyTuple_GetItem(reading, 0);
+        first = parts ? PyTuple_GetItem(parts, 0) : NULL;
+    }
+    Manager *manager;
+    return first && convert_manager(first, &manager) && (leaf->manager = manager_clone(manager))
+               ? 0
+               : -1;
+}
+
+/* Borrowed. */
+static PyObject *decision_of(Call *call, Leaf *leaf) {
+    const Verdict *verdict = &leaf->verdict;
+    if (!leaf->decision && call_as_python(call))
+        leaf->decision = PyObject_CallFunction(
+            hooks.Decision, "ONIINNO", call->as_python, reading_of(leaf), verdict->reasons,
+            verdict->asked, dtype_object(verdict->dtype), device_object(verdict->device),
+            verdict->packed ? Py_True : Py_False);
+    return leaf->decision;
+}
+
+/* Calls `hook(decision)`, or `hook(decision, path)` if there is a loop. */
+static int tell(PyObject *hook, Call *call, Leaf *leaf, const Loop *loop) {
+    PyObject *path = loop ? place_text(leaf->place) : NULL, *result = NULL;
+    if (path && loop->prefix)
+        Py_SETREF(path, PyUnicode_Concat(loop->prefix, path));
+    if ((path || !loop) && decision_of(call, leaf))
+        result = PyObject_CallFunctionObjArgs(hook, leaf->decision, path, NULL);
+    Py_XDECREF(path);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static bool stays_put(const Leaf *leaf, const Request *request) {
+    return !request->has_device ||
+           device_equal(leaf->verdict.device, DESCRIPTION(leaf->manager)->device);
+}
+
+static int check_stream(const Call *call, const Leaf *leaf) {
+    DLDevice to = leaf->verdict.device;
+    Consumer consumer = call_consumer(call);
+    StreamChoice choice;
+    if (consumer_choose_stream(
+            &consumer, device_is_host(to) ? DESCRIPTION(leaf->manager)->device : to, &choice) < 0)
+        return -1;
+    choice_clear(&choice);
+    return 0;
+}
+
+static int decide(Call *call, Leaf *leaf) {
+    Verdict *verdict = &leaf->verdict;
+    const DLTensor *tensor = DESCRIPTION(leaf->manager);
+    call->request.chunked = leaf->chunks != NULL;
+    if (rules_check(leaf->manager, &call->target->constraints, &call->request, verdict) < 0)
+        return -1;
+    /* An array that already belongs to the target changes only if it is asked to. */
+    if (leaf->at_home && !verdict->asked && stays_put(leaf, &call->request)) {
+        *verdict = (Verdict){.holds = true, .dtype = tensor->dtype, .device = tensor->device};
+        return 0;
+    }
+    if (!verdict->holds || (verdict->reasons && !copy_can_cast(tensor->dtype, verdict->dtype)))
+        return tell(hooks.refuse, call, leaf, NULL); /* which raises */
+    return call->stream == Py_None ? 0 : check_stream(call, leaf);
+}
+
+static PyObject *share(const Call *call, Leaf *leaf) {
+    if (leaf->at_home && stays_put(leaf, &call->request))
+        return Py_NewRef(leaf->x);
+    if (leaf->source && source_keep(leaf->source, leaf->x, leaf->manager) < 0)
+        return NULL;
+    Manager *manager = leaf->manager;
+    leaf->manager = NULL;
+    return target_deliver(call->target, manager, leaf->verdict.device, call->request.writable);
+}
+
+static bool is_audited(void) {
+    PyObject *logs = NULL;
+    bool open = PyContextVar_Get(hooks.audits, NULL, &logs) < 0 || PyObject_IsTrue(logs);
+    Py_XDECREF(logs);
+    return open;
+}
+
+static bool rounds_unasked(const Verdict *verdict) {
+    return verdict->reasons & ~verdict->asked & REASON_DTYPE && verdict->dtype.code != kDLInt &&
+           verdict->dtype.code != kDLUInt;
+}
+
+/* Whether the copy engine can do it alone, from one piece of the CPU's memory to another. */
+static bool is_plain_copy(const Leaf *leaf) {
+    uint32_t others = REASON_TARGET_COPIES | REASON_SOURCE_COPIES | REASON_CHUNKED;
+    return !(leaf->verdict.reasons & others) && !leaf->in_graph &&
+           DESCRIPTION(leaf->manager)->device.device_type == kDLCPU &&
+           leaf->verdict.device.device_type == kDLCPU;
+}
+
+static PyObject *copy_plainly(Call *call, Leaf *leaf) {
+    DLTensor description = *DESCRIPTION(leaf->manager);
+    description.dtype = leaf->verdict.dtype;
+    description.strides = NULL;
+    Manager *copy = host_empty(&description, leaf->verdict.packed);
+    if (copy && host_copy(copy, leaf->manager) == COPY_DONE)
+        return target_deliver(call->target, copy, leaf->verdict.device, call->request.writable);
+    if (copy)
+        tell(hooks.overflow, call, leaf, NULL); /* which raises */
+    manager_release(copy);
+    return NULL;
+}
+
+static PyObject *copy(Loop *loop, Leaf *leaf) {
+    Call *call = loop->call;
+    bool counts = leaf->manager->size > 0, audited = counts && is_audited();
+    if (counts && (call->request.copy == 0 || audited || rounds_unasked(&leaf->verdict)) &&
+        tell(hooks.before_copy, call, leaf, NULL) < 0)
+        return NULL;
+    PyObject *copier = loop->copier     ? loop->copier
+                       : leaf->in_graph ? hooks.copy_in_graph
+                                        : hooks.copy;
+    PyObject *result = NULL;
+    if (!loop->copier && is_plain_copy(leaf))
+        result = copy_plainly(call, leaf);
+    else if (decision_of(call, leaf))
+        result = PyObject_CallFunctionObjArgs(copier, leaf->x, leaf->decision, NULL);
+    if (result && audited && tell(hooks.after_copy, call, leaf, loop) < 0)
+        Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *carry_out(Loop *loop, Leaf *leaf) {
+    Call *call = loop->call;
+    if (loop->observer)
+        return tell(loop->observer, call, leaf, loop) < 0 ? NULL : Py_NewRef(leaf->x);
+    PyObject *result = leaf->verdict.reasons ? copy(loop, leaf) : share(call, leaf);
+    if (result && result != leaf->x && !call->request.has_device &&
+        call->target->unplace != Py_None)
+        Py_SETREF(result, PyObject_CallFunctionObjArgs(call->target->unplace, result,
+                                                       leaf->at_home ? leaf->x : Py_None, NULL));
+    return result;
+}
+
+/* Equal for two arrays that are one view of one memory. */
+static PyObject *view_key(const Manager *manager) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    return Py_BuildValue(
+        "KIIiiBy#", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset,
+        dtype_key(tensor->dtype), manager->traits, tensor->device.device_type,
+        tensor->device.device_id, manager->first_bit, (const char *)manager->extents,
+        (Py_ssize_t)(2 * (size_t)tensor->ndim * sizeof(int64_t)));
+}
+
+/* A state_dict's tied weights are separate objects, and stay tied through a copy. Each entry holds
+ * its source too, so that the address is not reused. */
+static PyObject *copy_view_once(Loop *loop, Leaf *leaf) {
+    if (!loop->copies && !(loop->copies = PyDict_New()))
+        return NULL;
+    PyObject *key = view_key(leaf->manager);
+    PyObject *entry = key ? Py_XNewRef(PyDict_GetItemWithError(loop->copies, key)) : NULL;
+    if (!entry && !PyErr_Occurred()) {
+        PyObject *result = carry_out(loop, leaf);
+        entry = result ? Py_BuildValue("NN", result, reading_of(leaf)) : NULL;
+        if (entry && PyDict_SetItem(loop->copies, key, entry) < 0)
+            Py_CLEAR(entry);
+    }
+    if (entry)
+        Py_SETREF(entry, Py_NewRef(PyTuple_GET_ITEM(entry, 0)));
+    Py_XDECREF(key);
+    return entry;
+}
+
+static PyObject *cross_array(Loop *loop, Leaf *leaf) {
+    loop->arrays++;
+    if (decide(loop->call, leaf) < 0)
+        return NULL;
+    bool may_be_tied = leaf->place && leaf->verdict.reasons && !leaf->chunks && !leaf->in_graph &&
+                       leaf->manager->size > 0 && !(leaf->manager->traits & TRAIT_PRODUCER_COPIED);
+    return may_be_tied ? copy_view_once(loop, leaf) : carry_out(loop, leaf);
+}
+
+static bool asks_for_change(const Request *request) {
+    return request->copy == 1 || request->writable == 1 || request->contiguous ||
+           request->has_dtype;
+}
+
+/* A Tensor has no framework whose current stream its work would be on, so ours has to wait. */
+static PyObject *leave_at_home(Loop *loop, PyObject *x) {
+    loop->arrays++;
+    Manager *manager = tensor_check(x) ? ((Tensor *)x)->manager : NULL;
+    Consumer consumer = call_consumer(loop->call);
+    if (manager && device_is_cuda(DESCRIPTION(manager)->device) && !loop->observer &&
+        !(manager->traits & TRAIT_ABSENT) && consumer_hand_over(&consumer, manager) < 0)
+        return NULL;
+    return Py_NewRef(x);
+}
+
+/* A capsule can be read only once, so a refusal has to come before that. */
+static int rehearse(Call *call, PyObject *capsule) {
+    Leaf leaf = {.x = capsule, .manager = peek_capsule(capsule)};
+    if (leaf.manager)
+        leaf.manager->traits &= ~(uint32_t)TRAIT_PRODUCER_COPIED;
+    int status = leaf.manager ? decide(call, &leaf) : -1;
+    if (status == 0 && leaf.verdict.reasons && leaf.manager->size > 0)
+        status = tell(hooks.permit, call, &leaf, NULL);
+    leaf_clear(&leaf);
+    return status;
+}
+
+static PyObject *cross_table(Loop *loop, const Leaf *leaf, PyObject *columns) {
+    if (loop->one_array)
+        return PyErr_Format(hooks.UnsupportedError,
+                            "this %s is a table, not one array. Pass one column, or get a dict of "
+                            "them with dl.to(x, 'dlbridge').",
+                            Py_TYPE(leaf->x)->tp_name);
+    if (leaf->at_home && !asks_for_change(&loop->call->request) && loop->call->stream == Py_None)
+        return leave_at_home(loop, leaf->x);
+    return walk_tree(&loop->walk, columns, leaf->place);
+}
+
+/* For what the core has no route to: Python says what it is. */
+static PyObject *cross_unusual(Loop *loop, Leaf *leaf, PyObject *readable) {
+    if (PyCapsule_CheckExact(readable) && !loop->observer && rehearse(loop->call, readable) < 0)
+        return NULL;
+    PyObject *request = call_as_python(loop->call), *result;
+    PyObject *reading =
+        request ? PyObject_CallFunctionObjArgs(hooks.read, readable, request,
+                                               loop->observer ? Py_False : Py_True, NULL)
+                : NULL;
+    if (!reading)
+        return NULL;
+    if (reading == Py_None)
+        result =
+            loop->one_array ? Py_NewRef(leaf->x) : walk_other(&loop->walk, leaf->x, leaf->place);
+    else if (PyDict_CheckExact(reading))
+        result = cross_table(loop, leaf, reading);
+    else
+        result = take_reading(leaf, reading) == 0 ? cross_array(loop, leaf) : NULL;
+    drop_keeping_error(reading);
+    return result;
+}
+
+static PyObject *read_and_cross(Loop *loop, const Source *source, PyObject *x, const Place *place) {
+    Call *call = loop->call;
+    Leaf leaf = {x, source, place, .at_home = source->home == (PyObject *)call->target};
+    if (leaf.at_home && !asks_for_change(&call->request) && !call->request.has_device &&
+        call->stream == Py_None)
+        return leave_at_home(loop, x);
+
+    PyObject *detached = leaf.at_home && source->detached != Py_None
+                             ? PyObject_CallOneArg(source->detached, x)
+                             : Py_NewRef(Py_None);
+    if (!detached)
+        return NULL;
+    leaf.in_graph = detached != Py_None;
+    PyObject *readable = leaf.in_graph ? detached : x, *result = NULL;
+    Consumer consumer = call_consumer(call);
+    if ((leaf.manager = source_read(source, readable, &consumer)))
+        result = cross_array(loop, &leaf);
+    else if (!PyErr_Occurred())
+        result = cross_unusual(loop, &leaf, readable);
+    leaf_clear(&leaf);
+    Py_DECREF(detached);
+    return result;
+}
+
+static PyObject *visit(Walk *walk, PyObject *x, const Place *place) {
+    Loop *loop = (Loop *)walk;
+    Source *source = source_for(x);
+    if (!source)
+        return NULL;
+    PyObject *result;
+    if (source->role == ROLE_VALUE || (source->role == ROLE_CONTAINER && loop->one_array)) {
+        result = Py_NewRef(x);
+    } else if (source->role == ROLE_CONTAINER) {
+        result = walk_other(walk, x, place);
+    } else if (source->role == ROLE_VARIABLE) {
+        PyObject *value = PyObject_CallOneArg(source->helper, x);
+        result = !value            ? NULL
+                 : loop->one_array ? visit(walk, value, place)
+                                   : walk_tree(walk, value, place);
+        Py_XDECREF(value);
+    } else {
+        result = read_and_cross(loop, source, x, place);
+    }
+    Py_DECREF(source);
+    return result;
+}
+
+Loop loop_for(Call *call) {
+    return (Loop){.walk.visit = visit, .call = call};
+}
+
+static PyObject *finish(Loop *loop, PyObject *result) {
+    walk_clear(&loop->walk);
+    if (loop->copies)
+        drop_keeping_error(loop->copies);
+    return result;
+}
+
+PyObject *loop_run(Loop *loop, PyObject *x) {
+    return finish(loop,
+                  loop->one_array ? visit(&loop->walk, x, NULL) : walk_tree(&loop->walk, x, NULL));
+}
+
+PyObject *loop_run_on_reading(Loop *loop, PyObject *reading) {
+    Leaf leaf = {.x = Py_None};
+    PyObject *result = take_reading(&leaf, reading) == 0 ? cross_array(loop, &leaf) : NULL;
+    leaf_clear(&leaf);
+    return finish(loop, result);
+}
+
+PyObject *loop_decide(Call *call, PyObject *reading) {
+    Leaf leaf = {.x = Py_None};
+    bool decided = take_reading(&leaf, reading) == 0 && decide(call, &leaf) == 0;
+    PyObject *decision = decided ? Py_XNewRef(decision_of(call, &leaf)) : NULL;
+    leaf_clear(&leaf);
+    return decision;
+}

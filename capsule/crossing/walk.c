@@ -1,0 +1,181 @@
+#include "crossing/walk.h"
+
+#define MAX_DEPTH 400
+#define TOO_DEEP "the container is nested too deeply, from %.30U on. Flatten it first."
+#define CYCLE "the container holds itself, at %U. Pass the arrays without the cycle."
+
+static PyObject *unfinished; /* the result of a container while its children are visited */
+
+static PyObject *step_text(const Place *place) {
+    if (place->node)
+        return PyObject_CallFunction(hooks.step_text, "On", place->node, place->index);
+    return place->key ? PyUnicode_FromFormat("[%R]", place->key)
+                      : PyUnicode_FromFormat("[%zd]", place->index);
+}
+
+PyObject *place_text(const Place *place) {
+    PyObject *text = PyUnicode_New(0, 0);
+    for (; place && text; place = place->parent) {
+        PyObject *step = step_text(place);
+        Py_SETREF(text, step ? PyUnicode_Concat(step, text) : NULL);
+        Py_XDECREF(step);
+    }
+    return text;
+}
+
+static void place_error(Walk *walk, const Place *place) {
+    if (walk->error_is_placed || !place)
+        return;
+    walk->error_is_placed = true;
+    SavedError saved = error_save();
+    PyErr_NormalizeException(&saved.type, &saved.value, &saved.traceback);
+    PyObject *text = place_text(place);
+    Py_XDECREF(text ? PyObject_CallFunctionObjArgs(hooks.place_error, saved.value, text, NULL)
+                    : NULL);
+    Py_XDECREF(text);
+    error_restore(saved);
+}
+
+static PyObject *refuse(Walk *walk, const char *format, const Place *place) {
+    PyObject *text = place_text(place);
+    if (text)
+        PyErr_Format(hooks.ArgumentError, format, text);
+    Py_XDECREF(text);
+    walk->error_is_placed = true;
+    return NULL;
+}
+
+/* Each of these works on a copy, since a step may run Python code that changes the original. */
+
+static PyObject *walk_items(Walk *walk, PyObject *stolen_list, PyObject *node,
+                            const Place *parent) {
+    Place place = {parent, NULL, node, 0};
+    for (; stolen_list && place.index < PyList_GET_SIZE(stolen_list); place.index++) {
+        PyObject *result = walk_tree(walk, PyList_GET_ITEM(stolen_list, place.index), &place);
+        if (!result || PyList_SetItem(stolen_list, place.index, result) < 0)
+            Py_CLEAR(stolen_list);
+    }
+    return stolen_list;
+}
+
+static PyObject *walk_dict(Walk *walk, PyObject *dict, const Place *parent) {
+    Place place = {parent, NULL, NULL, 0};
+    PyObject *copy = PyDict_Copy(dict), *child;
+    for (Py_ssize_t position = 0; copy && PyDict_Next(copy, &position, &place.key, &child);) {
+        PyObject *result = walk_tree(walk, child, &place);
+        if (!result || (result != child && PyDict_SetItem(copy, place.key, result) < 0))
+            Py_CLEAR(copy);
+        Py_XDECREF(result);
+    }
+    return copy;
+}
+
+static bool is_too_deep(const Place *place) {
+    int depth = 0;
+    for (; place; place = place->parent)
+        depth++;
+    return depth >= MAX_DEPTH;
+}
+
+static PyObject *walk_once(Walk *walk, PyObject *x, const Place *place) {
+    bool is_dict = PyDict_CheckExact(x), is_tuple = PyTuple_CheckExact(x);
+    if (!is_dict && !is_tuple && !PyList_CheckExact(x))
+        return walk->visit(walk, x, place);
+    if (is_too_deep(place))
+        return refuse(walk, TOO_DEEP, place);
+    if (is_dict)
+        return walk_dict(walk, x, place);
+    PyObject *items = walk_items(walk, PySequence_List(x), NULL, place);
+    if (items && is_tuple)
+        Py_SETREF(items, PyList_AsTuple(items));
+    return items;
+}
+
+PyObject *walk_other(Walk *walk, PyObject *x, const Place *place) {
+    if (is_too_deep(place))
+        return refuse(walk, TOO_DEEP, place);
+    PyObject *node = PyObject_CallOneArg(hooks.take_apart, x), *tag, *detail, *children;
+    PyObject *result = NULL;
+    if (node == Py_None) {
+        result = Py_NewRef(x);
+    } else if (node && PyArg_ParseTuple(node, "OOO", &tag, &detail, &children) &&
+               (result = walk_items(walk, PySequence_List(children), node, place))) {
+        Py_SETREF(result,
+                  PyObject_CallFunctionObjArgs(hooks.put_together, tag, detail, result, NULL));
+    }
+    Py_XDECREF(node);
+    return result;
+}
+
+static PyObject *walk_noting(Walk *walk, PyObject *x, const Place *place) {
+    if (!walk->results && (!(walk->results = PyDict_New()) || !(walk->visited = PyList_New(0))))
+        return NULL;
+    PyObject *address = PyLong_FromVoidPtr(x);
+    Py_ssize_t known = PyDict_GET_SIZE(walk->results);
+    PyObject *result = address ? PyDict_SetDefault(walk->results, address, unfinished) : NULL;
+    if (result && PyDict_GET_SIZE(walk->results) == known) {
+        result = result != unfinished ? Py_NewRef(result) : refuse(walk, CYCLE, place);
+    } else if (result) {
+        result = PyList_Append(walk->visited, x) == 0 ? walk_once(walk, x, place) : NULL;
+        if (result && PyDict_SetItem(walk->results, address, result) < 0)
+            Py_CLEAR(result);
+    }
+    Py_XDECREF(address);
+    return result;
+}
+
+/* The root is kept apart, so that a call with one array makes no dict. */
+PyObject *walk_tree(Walk *walk, PyObject *x, const Place *place) {
+    if (!place)
+        return walk_once(walk, walk->root = x, place);
+    PyObject *result = x == walk->root ? refuse(walk, CYCLE, place) : walk_noting(walk, x, place);
+    if (!result)
+        place_error(walk, place);
+    return result;
+}
+
+void walk_clear(Walk *walk) {
+    if (!walk->results)
+        return;
+    drop_keeping_error(walk->results);
+    drop_keeping_error(walk->visited);
+}
+
+typedef struct {
+    Walk walk;
+    PyObject *function;
+} Mapping;
+
+static PyObject *apply(Walk *walk, PyObject *x, const Place *place) {
+    PyObject *result = walk_other(walk, x, place);
+    if (result != x)
+        return result;
+    PyObject *path = place_text(place);
+    Py_SETREF(result, path
+                          ? PyObject_CallFunctionObjArgs(((Mapping *)walk)->function, x, path, NULL)
+                          : NULL);
+    Py_XDECREF(path);
+    if (result && (PyObject *)Py_TYPE(result) == hooks.Columns)
+        Py_SETREF(result, walk_dict(walk, result, place));
+    return result;
+}
+
+static PyObject *map_leaves(PyObject *Py_UNUSED(module), PyObject *args) {
+    Mapping mapping = {.walk.visit = apply};
+    PyObject *tree;
+    if (!PyArg_ParseTuple(args, "OO", &mapping.function, &tree))
+        return NULL;
+    PyObject *result = walk_tree(&mapping.walk, tree, NULL);
+    walk_clear(&mapping.walk);
+    return result;
+}
+
+static PyMethodDef functions[] = {
+    {"map_leaves", map_leaves, METH_VARARGS, NULL},
+    {0},
+};
+
+int walk_init(PyObject *module) {
+    unfinished = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
+    return unfinished ? PyModule_AddFunctions(module, functions) : -1;
+}

@@ -1,0 +1,38 @@
+/* The walk over containers. Exact dicts, lists and tuples are taken apart here, and any other by
+ * dlbridge/trees.py. A container or an array that occurs twice is visited once. */
+#ifndef DLBRIDGE_WALK_H
+#define DLBRIDGE_WALK_H
+
+#include "core/interpreter.h"
+
+/* Where an object lies in its container. The root's place is null. All fields are borrowed. */
+typedef struct Place {
+    const struct Place *parent;
+    PyObject *key;  /* in an exact dict; or null */
+    PyObject *node; /* what `trees.take_apart` made of any other container; or null */
+    Py_ssize_t index;
+} Place;
+
+typedef struct Walk {
+    /* Gives the result for anything but an exact dict, list or tuple. */
+    PyObject *(*visit)(struct Walk *walk, PyObject *x, const Place *place);
+    PyObject *root;    /* borrowed */
+    PyObject *results; /* by address; made for the root's first child */
+    PyObject *visited; /* keeps those addresses from being reused */
+    bool error_is_placed;
+} Walk;
+
+/* `x`, rebuilt around what `walk->visit` gives. An error of ours is told where it arose. */
+PyObject *walk_tree(Walk *walk, PyObject *x, const Place *place);
+
+/* For `visit`: the same for a container of any other type. What is none is given back as it is. */
+PyObject *walk_other(Walk *walk, PyObject *x, const Place *place);
+
+void walk_clear(Walk *walk);
+
+/* A place as users write it, such as `['image'][0]`. */
+PyObject *place_text(const Place *place);
+
+int walk_init(PyObject *module);
+
+#endif

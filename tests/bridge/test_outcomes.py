@@ -1,0 +1,28 @@
+"""Today's outcomes against those of release 0.1, over a wide grid."""
+
+import json
+from pathlib import Path
+
+import jax
+
+from tests.bridge.outcomes import KEYWORDS, grid
+
+RELEASED = json.loads(Path(__file__).with_name("outcomes_0_1.json").read_text())
+
+
+def is_corrected(cell, keywords):
+    """The grid was recorded with a JAX that loses a permuted layout, which is now copied."""
+    is_unsafe = jax.__version_info__ < (0, 11, 2) and keywords.get("copy") is not False
+    return is_unsafe and cell.endswith("transposed to jax")
+
+
+def test_every_outcome_is_as_released():
+    today = grid()
+    assert today.keys() == RELEASED["cells"].keys()
+    changed = [
+        (cell, keywords, RELEASED["outcomes"][int(number)], outcome)
+        for cell, numbers in RELEASED["cells"].items()
+        for keywords, number, outcome in zip(KEYWORDS, numbers.split(), today[cell], strict=True)
+        if outcome != RELEASED["outcomes"][int(number)] and not is_corrected(cell, keywords)
+    ]
+    assert not changed
