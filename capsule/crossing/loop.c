@@ -165,9 +165,11 @@ static PyObject *carry_out(Loop *loop, Leaf *leaf) {
     Call *call = loop->call;
     if (loop->observer)
         return tell(loop->observer, call, leaf, loop) < 0 ? NULL : Py_NewRef(leaf->x);
+    /* JAX takes an array that is tied to no device to be row-major, whatever it says of itself. */
+    bool unplaces = call->target->unplace != Py_None && !call->request.has_device &&
+                    (leaf->verdict.reasons || layout_is_row_major(DESCRIPTION(leaf->manager)));
     PyObject *result = leaf->verdict.reasons ? copy(loop, leaf) : share(call, leaf);
-    if (result && result != leaf->x && !call->request.has_device &&
-        call->target->unplace != Py_None)
+    if (result && result != leaf->x && unplaces)
         Py_SETREF(result, PyObject_CallFunctionObjArgs(call->target->unplace, result,
                                                        leaf->at_home ? leaf->x : Py_None, NULL));
     return result;

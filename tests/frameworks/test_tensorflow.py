@@ -79,7 +79,8 @@ def test_a_named_device_or_example_is_honoured():
     printed = run_python("""
         import pytest, tensorflow as tf
         logical = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(cpu, logical)
         with tf.device("CPU:1"):
             example = tf.ones(1)
         a = dl.asarray([1.0, 2.0])
