@@ -8,6 +8,7 @@ values, or change the source. torch.compile traces this file, so it keeps to pla
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections import ChainMap, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -159,6 +160,21 @@ def _by_attributes(x: Any, fields: Collection[str]) -> Node:
     )
 
 
+def _torch_nodes() -> Any:
+    """PyTorch's pytree registry has no public name."""
+    try:
+        from torch.utils._pytree import SUPPORTED_NODES
+    except ImportError:
+        warnings.warn(
+            "dlbridge cannot find this PyTorch's pytree registry, so the arrays inside classes "
+            "that are registered there are left as they are. Upgrade dlbridge.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return {}
+    return SUPPORTED_NODES
+
+
 def _registered(x: Any) -> Node | None:
     """A class that was registered as a pytree node, with JAX or with PyTorch."""
     if is_imported("jax"):
@@ -167,12 +183,9 @@ def _registered(x: Any) -> Node | None:
         children, definition = jax.tree_util.tree_flatten(x, lambda node: node is not x)
         if definition.node_data() is not None:
             return "pytree", definition, children
-    if is_imported("torch.utils._pytree"):
-        from torch.utils._pytree import tree_flatten
-
-        children, definition = tree_flatten(x, lambda node: node is not x)
-        if not definition.is_leaf():
-            return "torch pytree", _Kept({"definition": definition}), children
+    if is_imported("torch") and (rules := _torch_nodes().get(type(x))):
+        children, context = rules.flatten_fn(x)
+        return "torch pytree", (type(x), _Kept({"context": context})), children
     return None
 
 
@@ -287,7 +300,7 @@ def put_together(tag: str, detail: Any, values: list[Any]) -> Any:
     if tag == "pytree":
         return detail.unflatten(values)
     if tag == "torch pytree":
-        return detail.values["definition"].unflatten(values)
+        return _torch_nodes()[detail[0]].unflatten_fn(values, detail[1].values["context"])
     if tag == "object":
         return _build_object(detail, values)
     kind, items = detail[0], dict(zip(detail[1], values, strict=True))
