@@ -22,7 +22,7 @@ from dlbridge._capsule import Tensor, serial_of
 from dlbridge.devices import Device
 from dlbridge.eager import scope
 from dlbridge.eager.dispatch import OPS, Op, as_tensor, move
-from dlbridge.eager.keys import ARRAY, Key
+from dlbridge.eager.keys import ARRAY, Key, join
 from dlbridge.eager.memory import Place
 from dlbridge.eager.specs import HOST, Proxy, Spec, alias, make_proxy
 from dlbridge.ops import _indexing
@@ -195,7 +195,7 @@ class Region:
         else:
             indices = list(map(_download, arrays))
             may_repeat = any(index.dtype != bool for index in indices)
-            self._put(record, place, _indexing.join(key, indices), value, may_repeat)
+            self._put(record, place, join(key, indices), value, may_repeat)
 
     def current(self, x: Tensor, place: Place, record: Record) -> Tensor:
         """A tensor whose derivative is that of the values which `x` has now."""
