@@ -28,8 +28,8 @@ def read(framework, shared, barrier, reports):
         evaluate = jax.jit(loss)
     for _ in range(ROUNDS):
         barrier.wait()  # the trainer has stopped writing
-        # JAX takes an array to be constant, and reads it later. So it gets new arrays in each round,
-        # float() waits for the result, and the arrays are gone before the next write.
+        # JAX takes an array to be constant, and reads it later. So it gets new arrays in each
+        # round, float() waits for the result, and the arrays are gone before the next write.
         value = float(evaluate(dl.to(shared, framework, copy=False)))
         reports.put((framework, value))
         barrier.wait()  # the trainer may write again

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -19,7 +20,7 @@ from dlbridge.pipeline.delivery import Courier, Parcel, deliver, naming
 from dlbridge.pipeline.encoding import NoExample, Numbers
 from dlbridge.pipeline.passing import Passed
 from dlbridge.pipeline.pieces import Part, Permuted, Rows, Values, owned, row_bytes, rows_of
-from dlbridge.pipeline.reading import is_array, no_rows
+from dlbridge.pipeline.reading import arrow, is_array, no_rows
 from dlbridge.pipeline.recipes import Recipe
 from dlbridge.pipeline.sources import STEP_BYTES, Source
 
@@ -54,6 +55,10 @@ class Assembly:
         self._columns: dict[Any, Any] = {}
         self._stacks = {name: recipe.stacked(name) for name in recipe.stack}
         self._first: Part | None = None
+        if (
+            "pyarrow" in sys.modules
+        ):  # now, since a child hangs on an import that its fork cut short
+            arrow()
 
     def _column(self, name: Any) -> Any:
         if name not in self._columns:
@@ -176,7 +181,7 @@ class Assembly:
     def as_they_come(self) -> Generator[Part]:
         """Each block as one batch."""
         source = self.source
-        blocks = (b for b in source.blocks() if source.ready_made or getattr(b, "num_rows", 1))
+        blocks = (b for b in source.blocks() if source.ready_made or getattr(b, "num_rows", 1) != 0)
         upcoming = _Lookahead(map(self._read_whole, blocks), source.refilled)
         for part in upcoming:
             for column in (*self._columns.values(), *self._stacks.values()):

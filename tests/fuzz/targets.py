@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import dlbridge as dl
+from dlbridge.bridge.sharing import handles
 from dlbridge.pickling import load
 from dlbridge.tensors import extent
 from tests.support.producers import DLTensor, Legacy, Versioned, new_capsule
@@ -165,4 +166,51 @@ def pickle_state(data):
     return use(lambda: load(*state), reader)
 
 
+def handle_text(data):
+    """Handles with a sound checksum and any view, and text that was damaged afterwards."""
+    reader = Reader(data)
+    shared = dl.share(MEMORY)
+    address, view = handles.read(dl.handle(shared))
+    code, bits, lanes = reader.dtype()
+    rank = reader.rank()
+    view = view._replace(
+        offset=reader.pick([view.offset + 2048, view.offset, 0, reader.integer() % 2**64]),
+        shape=reader.integers(rank),
+        strides=reader.integers(rank),
+        dtype=reader.pick([view.dtype, code | bits << 8 | lanes << 16]),
+        traits=reader.byte(),
+        first_bit=reader.pick([0, 0, 0, 3, 9]),
+    )
+    moved = address._replace(offset=reader.pick([4096, 1, 2**63, 2**64 - 4096]))
+    text = handles.write(reader.pick([address] * 4 + [moved, handles.NOWHERE]), view)
+    if reader.byte() % 4 == 0:
+        place = reader.byte() % len(text)
+        text = text[:place] + reader.text("dlb1-_=A \né") + text[place + reader.byte() % 3 :]
+    try:
+        t = dl.attach(text)
+    except dl.BridgeError:
+        return False
+    if t.size:
+        first, end = extent(t)
+        assert shared.data_ptr <= first and end <= shared.data_ptr + 2**16
+    if t.size < 1 << 12:
+        assert dl.asarray(t, copy=True).shape == t.shape
+    return True
+
+
+def loader_state(data):
+    reader = Reader(data)
+    loader = dl.pipeline.Loader(MEMORY[:9], batch_size=2, shuffle=True, prefetch=0)
+    state = loader.state_dict() | {key: reader.integer() for key in ("epoch", "batches", "window")}
+    state = {key: reader.or_odd(value) for key, value in state.items() if reader.byte() < 250}
+    try:
+        loader.load_state_dict(reader.or_odd(state))
+    except dl.BridgeError:
+        return False
+    rest = [row for batch in loader for row in batch.tolist()]
+    assert len(set(rest)) == len(rest) == max(0, 9 - 2 * state["batches"])
+    return True
+
+
 TARGETS = {f.__name__: f for f in (dlpack_struct, array_interface, buffer_format, pickle_state)}
+TARGETS |= {f.__name__: f for f in (handle_text, loader_state)}

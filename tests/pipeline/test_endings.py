@@ -12,10 +12,11 @@ def children():
     return open(f"/proc/self/task/{os.getpid()}/children").read().split()
 
 blocks = [np.ones(4)] * 10
+Loader = dl.pipeline.Loader
 streams = {
     "batches": lambda: dl.pipeline.batches(iter(blocks), batch_size=3),
-    "shuffled": lambda: dl.pipeline.Loader(blocks, batch_size=3, shuffle=True, window=5, dtype="f4"),
-    "workers": lambda: dl.pipeline.Loader(blocks, batch_size=3, map=np.negative, workers=1),
+    "shuffled": lambda: Loader(blocks, batch_size=3, shuffle=True, window=5, dtype="f4"),
+    "workers": lambda: Loader(blocks, batch_size=3, map=np.negative, workers=1),
 }
 """
 

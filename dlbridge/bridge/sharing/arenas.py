@@ -124,6 +124,7 @@ class Arena:
         """Closing any descriptor of a file drops all of the process's locks on it."""
         self._blocks: dict[int, tuple[weakref.ref[Block], int]] = {}
         self._offsets: list[int] = []
+        self.maker: _Process | None = None
         try:
             self.size = os.fstat(descriptor).st_size
             self.address = memory.map_whole(descriptor, self.size)
@@ -172,7 +173,8 @@ class Arena:
             del self._blocks[offset], self._offsets[bisect.bisect_left(self._offsets, offset)]
             # In this order, so that of two users who let go at once, one finds itself alone.
             memory.unlock(self.descriptor, offset, size)
-            self._discard(offset, size)
+            if not self._discard(offset, size) and self.maker is _process:
+                start_sweeping()
             self._retire()
 
     def _discard(self, offset: int, size: int) -> bool:
@@ -263,6 +265,7 @@ def allocate(nbytes: int) -> Block:
                 usual = _FIRST_ARENA if arena is None else min(4 * arena.size, _LARGEST_ARENA)
                 token, offset = _random(), 0
                 arena = Arena(token, memory.create(file_name(token), max(size, usual)))
+                arena.maker = _process
             _process.growing, _process.used = arena, offset + size
             block = arena.add(offset, size, _random())
         memory.reserve(arena.descriptor, offset, size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from dlbridge import _capsule, dtypes
@@ -53,15 +52,15 @@ def _block_of(reading: object) -> Block | None:
     return None
 
 
-@dataclass(eq=False)
 class _Copy:
     """An array that has its place in a block that is yet to be made."""
 
-    source: Tensor | Chunks
-    dtype: dtypes.DType
-    offset: int
-    path: str
-    result: Tensor | None = None
+    result: Tensor
+
+    def __init__(
+        self, source: Tensor | Chunks, dtype: dtypes.DType, offset: int, path: str
+    ) -> None:
+        self.source, self.dtype, self.offset, self.path = source, dtype, offset, path
 
     def make(self, block: Block) -> None:
         source = self.source

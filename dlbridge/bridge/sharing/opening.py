@@ -73,7 +73,7 @@ class Address(NamedTuple):
         """None if the block is gone."""
         with arenas.lock:
             arena = arenas.known_arena(self.token) or self._arena()
-            block = arena and arena.hold(self.offset, self.key)
+            block = None if arena is None else arena.hold(self.offset, self.key)
         if block is not None:
             block.published = True
             arenas.start_sweeping()

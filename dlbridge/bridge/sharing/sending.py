@@ -33,6 +33,7 @@ _STOP = 0
 _AFTER_QUEUES = -10  # at exit, a queue is flushed with priority -5
 _LINGER_SECONDS = 0.5
 _KEEP_SECONDS = 60
+_LOOK_MILLISECONDS = 100
 _KEEPER = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import keep; keep()"
 
 
@@ -40,6 +41,10 @@ def torch_worker() -> Any:
     """The `WorkerInfo`, if this process is a worker of PyTorch's DataLoader."""
     data = sys.modules.get("torch.utils.data")
     return None if data is None else data.get_worker_info()
+
+
+def _is_running(pid: int | None) -> bool:
+    return os.path.exists(f"/proc/{pid}/cwd")  # which a zombie lacks
 
 
 def _read_receipts(pipe: int, blocks: dict[int, Any]) -> bool:
@@ -61,27 +66,27 @@ class _Outbox:
         self._stopped: queue.SimpleQueue[None] = queue.SimpleQueue()
         with suppress(RuntimeError):  # no thread can start at exit
             _thread.start_new_thread(self._serve, ())
-        multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_AFTER_QUEUES)
 
     def _serve(self) -> None:
         while _read_receipts(self.pipe[0], self.blocks):
             pass
         self._stopped.put(None)
 
-    def _at_exit(self) -> None:
+    def hand_over(self) -> None:
         parent = multiprocessing.parent_process()
         if parent is None or torch_worker():  # these exit only once nobody will read
             return
         deadline = time.monotonic() + _LINGER_SECONDS
         while self.blocks and time.monotonic() < deadline:
             time.sleep(0.002)
-        if self.blocks and parent.is_alive():
+        if self.blocks and _is_running(parent.pid):
             os.write(self.pipe[1], _RECEIPT.pack(_STOP))
             with suppress(queue.Empty):
                 self._stopped.get(timeout=_LINGER_SECONDS)
-            self._start_keeper(parent.sentinel)
+            self._start_keeper(parent.pid)
+            self.blocks.clear()
 
-    def _start_keeper(self, parent: int) -> None:
+    def _start_keeper(self, parent: int | None) -> None:
         addresses = {number: Address.of(block) for number, block in self.blocks.items()}
         kept = {address.descriptor for address in addresses.values()}
         keeper = subprocess.Popen(
@@ -89,7 +94,7 @@ class _Outbox:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            pass_fds=[*self.pipe, parent, *kept],  # they keep their numbers
+            pass_fds=[*self.pipe, *kept],  # they keep their numbers
         )
         assert keeper.stdin is not None and keeper.stdout is not None
         with keeper.stdin, keeper.stdout:
@@ -109,9 +114,9 @@ def keep() -> None:
     os.close(sys.stdout.fileno())  # the sender may go
     poller, deadline = select.poll(), time.monotonic() + _KEEP_SECONDS
     poller.register(pipe, select.POLLIN)
-    poller.register(parent, select.POLLIN)
-    while blocks and list(dict(poller.poll(max(0, deadline - time.monotonic()) * 1000))) == [pipe]:
-        _read_receipts(pipe, blocks)
+    while blocks and _is_running(parent) and time.monotonic() < deadline:
+        if poller.poll(_LOOK_MILLISECONDS):
+            _read_receipts(pipe, blocks)
     blocks.clear()
     os._exit(0)
 
@@ -125,6 +130,16 @@ def _forget_outbox() -> None:
         list(map(os.close, _outbox.pipe))
         _outbox.blocks.clear()
     _outbox = None
+
+
+def _at_exit() -> None:
+    if _outbox is not None:
+        _outbox.hand_over()
+
+
+def _prepare_exit(_: object = None) -> None:
+    """Ahead of any message, since a queue's thread may pickle the first one during the exit."""
+    multiprocessing.util.Finalize(None, _at_exit, exitpriority=_AFTER_QUEUES)
 
 
 def _send_block(block: Block) -> tuple[Any, ...]:
@@ -190,3 +205,5 @@ if IS_BUILT:
     ForkingPickler.register(Tensor, _send_tensor)
     ForkingPickler.register(Block, _send_block)
     os.register_at_fork(after_in_child=_forget_outbox)
+    multiprocessing.util.register_after_fork(_Outbox, _prepare_exit)
+    _prepare_exit()

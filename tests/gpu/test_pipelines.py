@@ -1,0 +1,89 @@
+"""`batches`, `Loader` and `collate` to PyTorch, CuPy and `Tensor` on CUDA. Run by scripts/gpu."""
+
+import numpy as np
+import pytest
+
+import dlbridge as dl
+from dlbridge.pipeline import Loader, batches, collate
+from tests.gpu.libraries import LIBRARIES, SIZE
+
+pytestmark = pytest.mark.gpu
+ROWS = np.repeat(np.arange(6, dtype=np.float32), SIZE).reshape(6, SIZE)
+
+
+@pytest.fixture(params=LIBRARIES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(params=[("default", 0), ("side", 0), ("default", 1), ("side", 1)], ids=str)
+def library(name, request):
+    library = LIBRARIES[name](*request.param)
+    with library.current():
+        yield library
+
+
+def place(library):
+    return {"to": library.name, "device": f"cuda:{library.device}"}
+
+
+def seen(library, arrays):
+    """What a kernel on the consumer's stream reads in each, as soon as it arrives."""
+    found = []
+    for x in arrays:
+        found.append(library.values(x))
+        assert tuple(x.__dlpack_device__()) == (2, library.device)
+    return found
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_batches(library, prefetch):
+    halves = ({"x": half} for half in np.split(ROWS.ravel(), 12))
+    with dl.audit() as log:
+        stream = batches(halves, batch_size=SIZE, prefetch=prefetch, **place(library))
+        assert seen(library, (batch["x"] for batch in stream)) == [[n] for n in range(6)]
+    assert [copy.reasons for copy in log.copies] == [("device", "chunked")] * 6
+
+
+def test_batches_of_an_array_that_is_there_already(library):
+    x = library.late(3)
+    stream = batches(x, library.name, batch_size=SIZE // 2, copy=False)
+    assert seen(library, stream) == [[3], [3]]
+
+
+def test_a_loader_shuffles_and_resumes(library):
+    keywords = {"batch_size": 1, "shuffle": True, "window": 4}
+    expected = [[batch[0, 0]] for batch in Loader(ROWS, **keywords)]
+    loader, resumed = (Loader(ROWS, **keywords, **place(library)) for _ in range(2))
+    first = seen(library, [next(iter(loader))])
+    resumed.load_state_dict(loader.state_dict())
+    assert first + seen(library, resumed) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_maps_on_the_host(library, workers):
+    loader = Loader(ROWS, batch_size=1, map=np.negative, workers=workers, **place(library))
+    assert seen(library, loader) == [[-n] for n in range(6)]
+
+
+def test_parquet_columns(library, tmp_path):
+    pa = pytest.importorskip("pyarrow", reason="reading Parquet needs PyArrow")
+    pq = pytest.importorskip("pyarrow.parquet", reason="reading Parquet needs PyArrow")
+    pq.write_table(pa.table({"a": [1, 2], "b": [3.0, None], "t": [[7], [8, 9]]}), tmp_path / "data")
+    keywords = {"stack": {"x": ["a", "b"]}, "pad": {"t": -1}, "fill_null": 0, "dtype": "float32"}
+    (batch,) = Loader(tmp_path, batch_size=2, shuffle=True, **keywords, **place(library))
+    assert seen(library, batch.values()) == [[0, 1, 2, 3], [-1, 7, 8, 9], [False, True]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_collate(library, workers):
+    data = pytest.importorskip("torch.utils.data")
+    samples = [np.full(2**15, n, np.float32) for n in range(4)]  # enough for shared memory
+    loader = data.DataLoader(samples, 2, num_workers=workers, collate_fn=collate(**place(library)))
+    assert seen(library, loader) == [[0, 1], [2, 3]]
+
+
+def test_cuda_memory_is_not_shared_between_processes(name):
+    with pytest.raises(dl.BridgeError, match="between processes.*device='cpu'"):
+        dl.share(LIBRARIES[name]().late(1))

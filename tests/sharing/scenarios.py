@@ -1,0 +1,250 @@
+"""Programs of several processes. Each runs in an interpreter of its own, with no framework loaded."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import resource
+import signal
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+import dlbridge as dl
+from tests.support.processes import arena_files, eventually, is_running, open_files, shared_bytes
+
+MIB = 2**20
+FORK = multiprocessing.get_context("fork")
+
+
+def full(value, size=MIB):
+    return dl.share(np.full(size, value, np.uint8))
+
+
+def values(t):
+    return set(dl.to(t, "numpy")[::4093].tolist())
+
+
+def add_one(t):
+    dl.to(t, "numpy")[...] += 1
+    return t
+
+
+def raises(kind, words, function, *arguments):
+    try:
+        function(*arguments)
+    except dl.BridgeError as error:
+        return isinstance(error, kind) and words in str(error)
+    return False
+
+
+def start(target, *arguments, context=FORK):
+    process = context.Process(target=target, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def kill(process):
+    process.kill()
+    process.join()
+
+
+def relay(argument, queue, pipe):
+    add_one(argument)
+    pipe.send([add_one(queue.get()), add_one(pipe.recv()), full(9)])
+
+
+def every_route(method):
+    context, t = multiprocessing.get_context(method), full(0)
+    queue, (here, there) = context.Queue(), context.Pipe()
+    child = start(relay, t, queue, there, context=context)
+    queue.put(t)
+    here.send(t)
+    first, second, made = here.recv()
+    child.join()
+    assert first.data_ptr == second.data_ptr == t.data_ptr and values(t) == {3}
+    with ProcessPoolExecutor(1, context) as pool:
+        assert pool.submit(add_one, made).result().data_ptr == made.data_ptr
+        assert values(made) == {10} and values(pool.submit(full, 5).result()) == {5}
+    del t, first, second, made
+    assert eventually(lambda: not arena_files())
+
+
+def dropped_right_after_put():
+    def produce(queue, done):
+        for value in range(20):
+            queue.put(full(value))
+        done.wait()
+
+    queue, done = FORK.SimpleQueue(), FORK.Event()
+    sender = start(produce, queue, done)
+    time.sleep(0.1)
+    kept = [queue.get() for _ in range(20)]
+    assert list(map(values, kept)) == [{value} for value in range(20)]
+    del kept[1:]
+    assert eventually(lambda: shared_bytes() < 2 * MIB)
+    kept.clear()
+    assert eventually(lambda: not arena_files() and not arena_files(sender.pid))
+
+
+def keepers():
+    """Processes of this group that are none of our children."""
+    found = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            found += [pid] * (os.getpgid(pid) == os.getpid() != pid and is_running(pid))
+    return found
+
+
+def sender_exits_before_its_message_is_read():
+    os.setpgrp()
+    queue = FORK.Queue()
+    start(lambda: [queue.put(full(value)) for value in (1, 2)]).join()
+    first = queue.get()
+    assert len(keepers()) == 1
+    second = queue.get()
+    assert eventually(lambda: not keepers()) and (values(first), values(second)) == ({1}, {2})
+
+
+def sender_is_killed():
+    def produce(pipe):
+        kept = full(1), full(2, 8 * MIB)
+        pipe.send(kept[0])
+        pipe.send(full(3))
+        signal.pause()
+
+    here, there = FORK.Pipe()
+    sender = start(produce, there)
+    t = here.recv()
+    assert here.poll(60) and shared_bytes() > 10 * MIB
+    kill(sender)
+    assert eventually(lambda: shared_bytes() < 2 * MIB) and values(t) == {1}
+    assert raises(LookupError, "has ended", here.recv)
+    start(lambda text: add_one(dl.attach(text)), dl.handle(t)).join()
+    assert values(t) == {2}
+    del t
+    assert not arena_files()
+
+
+def last_user_is_killed():
+    def hold(pipe):
+        t = pipe.recv()
+        pipe.send(values(t))
+        signal.pause()
+
+    names, (here, there) = os.listdir("/dev/shm"), FORK.Pipe()
+    receiver, other = start(hold, there), full(0, 100)
+    here.send(full(1, 8 * MIB))
+    assert here.recv() == {1} and shared_bytes() > 8 * MIB
+    kill(receiver)
+    assert eventually(lambda: shared_bytes() < MIB) and values(other) == {0}
+    assert not [name for name in os.listdir("/dev/shm") if name not in names and "dlb" in name]
+
+
+def a_forked_child_is_a_user():
+    def look(go):
+        go.wait()
+        os._exit(values(inherited[0]) != {7})
+
+    inherited, go = [full(7)], FORK.Event()
+    child = start(look, go)
+    inherited.clear()
+    go.set()
+    child.join()
+    assert child.exitcode == 0 and eventually(lambda: not arena_files())
+
+
+def threads_and_forks():
+    def attached(t):
+        return dl.attach(dl.handle(t))
+
+    def churn(pipes):
+        while not stop.is_set():
+            pipes[0].send(attached(full(3, 5000)))
+            wrong.extend(values(pipes[1].recv()) - {3})
+        finished.append(True)
+
+    attached(full(0))  # Python cannot fork while another thread imports
+    stop, wrong, finished = threading.Event(), [], []
+    threads = [threading.Thread(target=churn, args=(FORK.Pipe(),)) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for _ in range(15):
+        child = start(lambda: os._exit(values(attached(full(4))) != {4}))
+        child.join(60)
+        wrong += [child.exitcode] * (child.exitcode != 0)
+    stop.set()
+    for thread in threads:
+        thread.join()
+    assert not wrong and len(finished) == 3 and eventually(lambda: not arena_files())
+
+
+def five_thousand_tensors():
+    def produce(pipe):
+        state = {f"layer{n}": np.full(16, n) for n in range(5000)}
+        pipe.send(dl.share(state))
+        for array in state.values():  # and one at a time
+            pipe.send(dl.share(array))
+        pipe.recv()
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+    here, there = FORK.Pipe()
+    start(produce, there)
+    before = len(open_files())
+    found = [*here.recv().values(), *(here.recv() for _ in range(5000))]
+    assert [dl.to(t, "numpy")[-1] for t in found] == [*range(5000)] * 2
+    assert len(open_files()) <= before + 2
+
+
+def another_user():
+    def make(pipe):
+        if os.geteuid():  # only root can become another user, but the kernel denies this alike
+            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+        pipe.send(dl.handle(t := full(1)))
+        pipe.recv()
+        del t
+
+    def attach(text):
+        if not os.geteuid():
+            os.setuid(65534)
+        os._exit(not raises(PermissionError, "same user", dl.attach, text))
+
+    dl.attach  # noqa: B018  (imported while its files can be read)
+    here, there = FORK.Pipe()
+    maker = start(make, there)
+    other = start(attach, here.recv())
+    other.join()
+    assert other.exitcode == 0
+    kill(maker)
+
+
+def no_room():
+    huge = np.broadcast_to(np.uint8(0), 2**50)
+    assert raises(MemoryError, "more than the machine has free", dl.share, huge)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    assert raises(MemoryError, "ulimit -n", full, 1)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    t = full(1)
+    with contextlib.suppress(PermissionError):
+        os.truncate(arena_files()[0], 0)
+    assert values(t) == {1}  # and no SIGBUS
+
+
+def dataloader_workers():
+    from torch.utils.data import DataLoader
+
+    t = full(0)
+    options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": "fork"}
+    (same,) = DataLoader([t], collate_fn=add_one, **options)
+    assert same.data_ptr == t.data_ptr and values(t) == {1}
+    assert list(map(values, list(DataLoader([4, 5], collate_fn=full, **options)))) == [{4}, {5}]
+
+    ours, inner = (dl.pipeline.Loader(np.arange(9), batch_size=9, shuffle=True) for _ in range(2))
+    list(ours), list(inner)
+    options["multiprocessing_context"] = "spawn"
+    (batch,) = DataLoader(inner, collate_fn=dl.share, **options)
+    assert dl.to(batch, "numpy").tolist() == next(iter(ours)).tolist()
+    assert next(iter(inner)).tolist() == next(iter(ours)).tolist()

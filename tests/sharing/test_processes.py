@@ -1,0 +1,73 @@
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dlbridge as dl
+from tests.support import ROOT, run_python
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "every_route('fork')",
+        "every_route('forkserver')",
+        "every_route('spawn')",
+        "dataloader_workers()",
+        "dropped_right_after_put()",
+        "sender_exits_before_its_message_is_read()",
+        "sender_is_killed()",
+        "last_user_is_killed()",
+        "a_forked_child_is_a_user()",
+        "threads_and_forks()",
+        "five_thousand_tensors()",
+        "another_user()",
+        "no_room()",
+    ],
+)
+def test_scenario(call):
+    run_python(f"from tests.sharing import scenarios; scenarios.{call}")
+
+
+def test_an_unrelated_process_attaches_with_no_socket_and_no_pickle():
+    t = dl.share(np.zeros((2, 3)))
+    code = f"""
+    import pickle, socket
+    attach = dl.attach
+    pickle.loads = pickle.load = pickle.Unpickler = socket.socket = None
+    attach({dl.handle(dl.to(t, "numpy")[::-1, 1])!r}, "numpy")[:] = 1, 2
+    print(dl.handle(dl.share(np.ones(2))))
+    """
+    stale = run_python(code)
+    assert dl.to(t, "numpy").tolist() == [[0, 2, 0], [0, 1, 0]]
+    with pytest.raises(LookupError, match="stale"):
+        dl.attach(stale)
+
+
+def test_workers_of_parallel_map_use_the_same_memory():
+    captured, item = dl.share([np.zeros(1), np.zeros(1)])
+
+    def work(t):
+        dl.to(captured, "numpy")[0] += 1
+        dl.to(t, "numpy")[0] += 2
+        return t, np.full(9000, dl.to(t, "numpy")[0])
+
+    stream = dl.pipeline.parallel_map(work, [item] * 20, workers=1)
+    same, batch = next(stream)
+    assert same.ctypes.data == item.data_ptr
+    assert dl.share(batch).data_ptr == batch.ctypes.data
+    text = dl.handle(batch)
+    del batch
+    assert [later[0] for _, later in stream] == list(range(4, 42, 2)) and captured[0] == 20
+    with pytest.raises(LookupError, match="stale"):
+        dl.attach(text)
+
+
+def test_the_example_reads_each_update():
+    command = [sys.executable, ROOT / "examples/shared_weights.py"]
+    lines = subprocess.check_output(command, text=True, timeout=300).splitlines()
+    losses = np.array([re.findall(r"(?:torch|jax|numpy) ([\d.]+)", line) for line in lines], float)
+    assert losses.shape == (3, 3) and np.allclose(losses.T, losses[:, 0], atol=2e-4)
+    assert (losses[1:] < losses[:-1] / 2).all()
