@@ -230,6 +230,8 @@ def _serve() -> None:
         for name in preload:
             with suppress(Exception):  # the call that needs it will say what is wrong
                 importlib.import_module(name)
+        for fatal in (signal.SIGABRT, signal.SIGSEGV):  # Paddle's handlers bury the last words
+            signal.signal(fatal, signal.SIG_DFL)
         gc.freeze()  # so that a collection does not walk the frameworks
         gc.enable()
         faulthandler.cancel_dump_traceback_later()

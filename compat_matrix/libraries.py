@@ -85,13 +85,19 @@ def tvm_dtype(t):
     code, bits = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")[20:22]
     name = {5: "complex", 18: "bcomplex"}.get(code)
     return np.dtype(f"{name}{bits}" if name else str(t.dtype)), bits
+def device_bytes(address, size):
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    to = ctypes.create_string_buffer(size)
+    assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not (cuda.cuCtxSetCurrent(context) or cuda.cuCtxSynchronize())
+    assert not cuda.cuMemcpyDtoH_v2(to, ctypes.c_size_t(address), ctypes.c_size_t(size))
+    return to.raw
 def tvm_values(t):  # it has no kernels, so read what it describes
-    if t.__dlpack_device__()[0] not in (1, 3):
-        return np.from_dlpack(t, device="cpu").tolist()
+    fetch = ctypes.string_at if t.__dlpack_device__()[0] in (1, 3) else device_bytes
     dtype, bits = tvm_dtype(t)
     def element(index):
         byte, bit = divmod(bits * int(np.dot(index, t.strides)), 8)
-        raw = int.from_bytes(ctypes.string_at(t.data_ptr() + byte, (bit + bits + 7) // 8), "little")
+        raw = int.from_bytes(fetch(t.data_ptr() + byte, (bit + bits + 7) // 8), "little")
         return (raw >> bit & 2**bits - 1).to_bytes(dtype.itemsize, "little")
     data = b"".join(map(element, np.ndindex(*t.shape)))
     return np.frombuffer(data, dtype).reshape(t.shape).tolist()"""

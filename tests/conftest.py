@@ -3,6 +3,7 @@ import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reports to its makers by default
 
 import pytest
 

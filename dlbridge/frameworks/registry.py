@@ -38,6 +38,9 @@ class BuiltIn(NamedTuple):
     packages: tuple[str, ...] = ()
     """Others in which its types are defined."""
     has_streams: bool = False
+    mark: str | None = None
+    """For a name that programs may use for a module or a framework of their own: an attribute that
+    tells the real library from such a module."""
 
 
 BUILT_IN = {
@@ -49,15 +52,20 @@ BUILT_IN = {
     "mlx": BuiltIn("'mlx[cpu]'" if sys.platform == "linux" else "mlx", ("mx", "mlx.core")),
     "pyarrow": BuiltIn("pyarrow", ("arrow", "pa")),
     "dlbridge": BuiltIn("dlbridge", ("dl",)),
+    "warp": BuiltIn("warp-lang", mark="ScopedDevice"),
+    "onnxruntime": BuiltIn("onnxruntime", mark="OrtValue"),
+    "paddle": BuiltIn("paddlepaddle", mark="CPUPlace"),
     "pandas": BuiltIn(),
     "datasets": BuiltIn(),
     "keras": BuiltIn(),
     "flax": BuiltIn(),
 }
-TARGETS = [name for name, entry in BUILT_IN.items() if entry.requirement]
+TARGETS = [name for name, entry in BUILT_IN.items() if entry.requirement and not entry.mark]
+"""The main ones, whose names are reserved."""
 
 _PACKAGES = {each: name for name, entry in BUILT_IN.items() for each in (name, *entry.packages)}
 _names = {each: name for name in TARGETS for each in (name, *BUILT_IN[name].aliases)}
+_UNRESERVED = {name: entry.mark for name, entry in BUILT_IN.items() if entry.mark}
 _BUFFERS = [
     ("builtins", "memoryview"),
     ("builtins", "bytearray"),
@@ -88,11 +96,17 @@ def framework_named(name: str) -> Framework:
     return _targets[name]
 
 
+def _is_namesake(name: str) -> bool:
+    """Whether the module imported by this name is not the library that has a file here."""
+    module = sys.modules.get(name)
+    return name in _UNRESERVED and module is not None and not hasattr(module, _UNRESERVED[name])
+
+
 def _defining(kind: type) -> Iterator[Framework]:
     """Those whose packages define the type or a base of it, and so are imported already."""
     for base in kind.__mro__:
         name = _PACKAGES.get(str(base.__module__).partition(".")[0])
-        if name is not None and name in sys.modules:
+        if name is not None and name in sys.modules and not _is_namesake(name):
             yield _load(name)
 
 
@@ -127,6 +141,8 @@ def _for_module(module: ModuleType) -> Framework:
     for name in (module.__name__.lower(), wrapped.lower()):
         if name in _names and (name == _names[name] or _names[name] not in BUILT_IN):
             return framework_named(_names[name])
+    if module.__name__ in _UNRESERVED and not _is_namesake(module.__name__):
+        return framework_named(module.__name__)
     if not callable(getattr(module, "from_dlpack", None)):
         raise ArgumentError(
             f"the module {module.__name__} has no from_dlpack, so it cannot be a target. Describe "
@@ -153,9 +169,9 @@ def _refuse_if_keyword(target: object) -> None:
 
 
 def _for_name(spelling: str) -> Framework:
-    name = _names.get(spelling.strip().lower())
-    if name is not None:
-        return framework_named(name)
+    word = spelling.strip().lower()
+    if word in _names or (word in _UNRESERVED and not _is_namesake(word)):
+        return framework_named(_names.get(word, word))
     module = sys.modules.get(spelling)
     if module is not None and hasattr(module, "from_dlpack"):
         return _for_module(module)
@@ -163,7 +179,8 @@ def _for_name(spelling: str) -> Framework:
     nearest = suggestion(spelling, _names)
     raise ArgumentError(
         f"unknown target {spelling!r}.{nearest} The targets are "
-        f"{', '.join(dict.fromkeys(_names.values()))}, and any module with a from_dlpack."
+        f"{', '.join(dict.fromkeys([*_names.values(), *_UNRESERVED]))}, and any module with a "
+        "from_dlpack."
     )
 
 
