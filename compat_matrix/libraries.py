@@ -90,7 +90,8 @@ def device_bytes(address, size):
     to = ctypes.create_string_buffer(size)
     assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
     assert not (cuda.cuCtxSetCurrent(context) or cuda.cuCtxSynchronize())
-    assert not cuda.cuMemcpyDtoH_v2(to, ctypes.c_size_t(address), ctypes.c_size_t(size))
+    assert not cuda.cuMemcpyAsync(to, ctypes.c_size_t(address), ctypes.c_size_t(size), None)
+    assert not cuda.cuStreamSynchronize(None)
     return to.raw
 def tvm_values(t):  # it has no kernels, so read what it describes
     fetch = ctypes.string_at if t.__dlpack_device__()[0] in (1, 3) else device_bytes
