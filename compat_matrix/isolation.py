@@ -50,6 +50,10 @@ class Died(Exception):
         self.verdict = verdict
 
 
+class Raised(RuntimeError):
+    """The function raised an exception in the worker."""
+
+
 class _Exit(NamedTuple):
     status: int
 
@@ -182,7 +186,7 @@ class Worker:
         answer = self._ask((function, arguments, timeout))
         self._used = not isinstance(answer, _Exit)
         if isinstance(answer, _Failure):
-            raise RuntimeError(f"{function.__name__} failed in its worker: {answer.message}")
+            raise Raised(f"{function.__name__} failed in its worker: {answer.message}")
         if self._used:
             return answer
         if time.monotonic() - began >= timeout:

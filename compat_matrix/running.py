@@ -16,7 +16,7 @@ from typing import Any
 from . import arrays, gradients
 from .cases import CASES
 from .errors import InputError, check_names, in_words
-from .isolation import START_SECONDS, Died, Worker
+from .isolation import START_SECONDS, Died, Raised, Worker
 from .libraries import DEVICES, LIBRARIES, Library, version
 from .report import FAILURES, WAYS, Cell, Key, Outcome, Report
 
@@ -116,6 +116,8 @@ class _Runner:
             return self.worker.call(run, script_for(key, way, self.libraries))
         except Died as death:
             return Outcome(death.verdict, str(death))
+        except Raised as error:  # as when a destructor leaves an exception set
+            return Outcome("wrong", str(error))
 
 
 def _judged(key: Key, cell: Cell, libraries: Mapping[str, Library]) -> Cell:

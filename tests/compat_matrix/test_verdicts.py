@@ -60,6 +60,12 @@ def test_only_trouble_that_comes_from_the_crossing_counts():
     assert [cell.fault[:12] for cell in cells] == ["wrong: after", "", ""]
 
 
+def test_an_error_outside_the_crossing_spoils_one_cell_and_not_the_run():
+    late = replace(NUMPY, name="late", takes="(globals().pop('gc'), x)[1]", target="np")
+    cell = outcomes([late], "float32")["late"]
+    assert (cell.native.verdict, cell.dlbridge.verdict) == ("wrong", "shared")
+
+
 def test_the_limit_is_for_a_cell_and_not_for_loading_its_library():
     imports = "import time\ntime.sleep(0.2)"
     slow = replace(NUMPY, name="slow", imports=imports, takes="time.sleep(600)", target="np")
