@@ -261,9 +261,7 @@ class TorchLayer(keras.Layer):
         return self.add_weight(x.shape, lambda *_, **__: x, x.dtype, trainable=trainable)
 
     def call(self, x):
-        y, state = self.apply(
-            *[{n: w.value for n, w in t.items()} for t in (self.parameters, self.state)], None, x
-        )
+        y, state = self.apply(dict(self.parameters), dict(self.state), None, x)
         for name, value in state.items():
             self.state[name].assign(value)
         return y

@@ -88,6 +88,39 @@ def test_minilm_with_dropout_and_gradient_checkpointing(reentrant, prepare):
     assert_trains_alike(model, loss, [(tokens(step), mask) for step in range(STEPS)], prepare)
 
 
+@pytest.fixture(scope="module")
+def gpt():
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", n_layer=2)
+    model.resize_token_embeddings(1100)
+    return model
+
+
+def test_distilgpt2_with_its_own_loss_and_tied_weights(gpt):
+    def loss(model, ids):
+        return model(input_ids=ids, labels=ids).loss / 100
+
+    batches = [(tokens(step),) for step in range(STEPS)]
+    assert_trains_alike(copy.deepcopy(gpt).train(), loss, batches, integers="int64")
+
+
+def test_default_call_under_jit_gives_the_output_class_and_a_cache_to_go_on_from(gpt):
+    apply, parameters = dl.as_function(gpt, "jax")
+    ids = tokens(0)
+    expected = gpt(torch.tensor(ids))
+
+    @jax.jit
+    def decode(parameters, ids):
+        first = apply(parameters, input_ids=ids[:, :-1])
+        assert type(first) is type(expected)
+        assert type(first.past_key_values) is type(expected.past_key_values)
+        return apply(parameters, input_ids=ids[:, -1:], past_key_values=first.past_key_values).logits
+
+    found = decode(parameters, ids)
+    np.testing.assert_allclose(found, expected.logits[:, -1:].detach(), rtol=1e-3, atol=1e-3)
+    with pytest.raises(dl.BridgeError, match='integers="int64"'):
+        jax.jit(lambda ids: apply(parameters, input_ids=ids, labels=ids).loss)(ids)
+
+
 def resnet18():
     """timm's weights in transformers' class: timm itself needs torchvision, whose wheel on PyPI
     does not load beside the CPU build of PyTorch."""

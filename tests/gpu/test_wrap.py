@@ -182,6 +182,26 @@ def test_backward_pass_of_a_cupy_function_runs_on_the_stream_of_its_forward_pass
     assert streams[0] == streams[1] != 0
 
 
+def test_audit_sees_copies_on_pytorchs_backward_thread():
+    square = dl.wrap(np.square, "numpy", vjp=lambda g, y, x: 2 * g * x)
+    y = square(late("cuda:0").requires_grad_())
+    with dl.audit() as log:
+        y.backward(torch.ones_like(y))
+    assert [copy.reasons for copy in log.copies] == [("device",)] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_on_the_backward_thread_finds_the_weights_that_were_passed(reentrant):
+    class Recomputed(torch.nn.Linear):
+        def forward(self, x):
+            block = lambda x: self.weight * (self.weight * x)  # noqa: E731
+            return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant)
+
+    apply, _ = dl.as_function(Recomputed(4, 1, bias=False).cuda(), "torch")
+    _, gradient = torch_step(lambda w: apply({"weight": w}, X), late("cuda:0")[None])
+    assert on_host(gradient) == [(2 * X * X).tolist()]
+
+
 def test_compiled_call_is_kept_out_of_cuda_graphs():
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -139,7 +139,6 @@ def test_stateful_module_in_data_parallel_training():
     torch.manual_seed(0)
     module = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.BatchNorm1d(2))
     apply, parameters, state = dl.as_function(module, "jax", stateful=True)
-    parameters, state = jax.tree.map(np.asarray, (parameters, state))
 
     def loss(parameters, x):
         y, new = apply(parameters, state, None, x)

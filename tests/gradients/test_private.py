@@ -50,7 +50,7 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
         assert private.COUNTS_WRITES and private.DispatchMode is not object
         assert private.error_node_test() is private._is_error_node
         assert private.leaf_of is private._leaf_of
-        assert private.checkpoint_start and private.KNOWS_REENTRANT and private.autograd_passes()
+        assert private.CheckpointFrame and private.KNOWS_REENTRANT and private.autograd_passes()
     """)
 
 
@@ -69,7 +69,7 @@ def test_pytorch_fallbacks_give_the_same_gradients():
             ("torch.autograd.forward_ad._current_level", None),
             ("torch.Tensor._is_zerotensor", lambda x: False),
             ("torch._C._autograd._top_saved_tensors_default_hooks", None),
-            ("torch.utils.checkpoint._checkpoint_without_reentrant_generator", None),
+            ("torch.utils.checkpoint._CheckpointFrame", None),
             ("torch.utils.checkpoint.CheckpointFunction.forward", lambda ctx, other, *args: None),
         )
         assert private.in_transform is private._refuses_plain_function

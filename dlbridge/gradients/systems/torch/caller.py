@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from dlbridge.bridge import auditing
 from dlbridge.gradients import sharing
 from dlbridge.gradients.calls import Call, RunInfo, overwritten_error
 from dlbridge.gradients.errors import NoDerivativeError
@@ -97,6 +99,7 @@ def _set_up(ctx: Any, call: Call, run_info: RunInfo, operands: Arrays, outputs: 
     ctx.of = tuple([index for index, y in enumerate(outputs) if is_inexact(y)])
     ctx.count, ctx.width, ctx.is_carried = len(operands), len(outputs), False
     ctx.set_materialize_grads(False)
+    ctx.thread = threading.get_ident()
     if run_info.pullback is None:
         saved = call.residuals(operands, outputs)
     else:
@@ -141,6 +144,13 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         from dlbridge.gradients.systems.torch.custom_op import untraced
 
         return untraced(_backward, ctx, *cotangents)  # type: ignore[no-any-return]
+    if ctx.thread == threading.get_ident() or auditing.is_open():
+        return _gradients(ctx, cotangents)
+    with auditing.of_thread(ctx.thread):  # PyTorch has a backward thread for each GPU
+        return _gradients(ctx, cotangents)
+
+
+def _gradients(ctx: Any, cotangents: Arrays) -> tuple[Any, ...]:
     saved, kept = _saved(ctx)
     of = tuple([index for index in ctx.of if cotangents[index] is not None])
     wrt = ctx.wrt or tuple(i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed)

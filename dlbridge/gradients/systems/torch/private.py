@@ -305,18 +305,17 @@ def autograd_passes() -> Passes:
     return Passes(lambda: in_checkpoint() or _in_function(), _in_backward)
 
 
-def _starts_checkpoints(start: Any) -> bool:
+def _holds_recomputation(frame: Any) -> bool:
     """Read from the code, since running a checkpoint would import the compiler."""
-    caller = inspect.unwrap(import_module("torch.utils.checkpoint").checkpoint)
-    takes_function = next(iter(inspect.signature(start).parameters)) == "fn"
-    return takes_function and start.__name__ in caller.__code__.co_names
+    functions = filter(inspect.isfunction, vars(import_module(frame.__module__)).values())
+    is_made = any(frame.__name__ in function.__code__.co_names for function in functions)
+    return is_made and next(iter(inspect.signature(frame).parameters)) == "recompute_fn"
 
 
-checkpoint_start: Any = checked(
-    lambda: import_module("torch.utils.checkpoint")._checkpoint_without_reentrant_generator,
-    _starts_checkpoints,
-    None,
+CheckpointFrame: Any = checked(
+    lambda: import_module("torch.utils.checkpoint")._CheckpointFrame, _holds_recomputation, None
 )
+"""Each checkpoint that is not reentrant makes one, from the function that runs its block again."""
 
 
 def _takes_block_first() -> bool:

@@ -18,7 +18,7 @@ import torch.utils.checkpoint as checkpoints
 from dlbridge.gradients.systems.self_tests import missing
 from dlbridge.gradients.systems.torch import private, turns
 
-_START = private.checkpoint_start
+_FRAME = private.CheckpointFrame
 
 Setup = Callable[[Callable[[], Any]], Any]
 """Calls a function with some state in place, and gives its result."""
@@ -80,7 +80,7 @@ class Intercepted:
     And each runs its block again inside the setups that are in force. So it finds its own weights
     even if the backward pass is not ours, or covers two calls of one module.
 
-    The two functions are replaced only while some thread is in such a block, which takes a turn.
+    The two entry points are replaced only while some thread is in such a block, which takes a turn.
     """
 
     _users = 0
@@ -90,16 +90,16 @@ class Intercepted:
         Intercepted._users += 1
         if Intercepted._users == 1:
             checkpoints.CheckpointFunction.apply = _reentrant
-            if _START is not None:
-                checkpoints._checkpoint_without_reentrant_generator = _start
+            if _FRAME is not None:
+                checkpoints._CheckpointFrame = _frame
 
     def __exit__(self, *error: object) -> None:
         _thread.intercepts = self._before
         Intercepted._users -= 1
         if not Intercepted._users:
             del checkpoints.CheckpointFunction.apply
-            if _START is not None:
-                checkpoints._checkpoint_without_reentrant_generator = _START
+            if _FRAME is not None:
+                checkpoints._CheckpointFrame = _FRAME
 
 
 def _reentrant(*arguments: Any) -> Any:
@@ -112,15 +112,14 @@ def _reentrant(*arguments: Any) -> Any:
     return checkpoints.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve)
 
 
-def _start(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch calls `function` from here only to run it again."""
+def _frame(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     setups = _thread.setups
 
     def again(*args: Any, **kwargs: Any) -> Any:
         with turns.taken(), Intercepted():  # the block may hold further checkpoints
             return run_backward(setups, partial(function, *args, **kwargs))
 
-    return _START(again if _thread.intercepts else function, *args, **kwargs)
+    return _FRAME(again if _thread.intercepts else function, *args, **kwargs)
 
 
 @contextmanager
@@ -130,7 +129,7 @@ def repeating(setup: Setup) -> Iterator[None]:
     outer = _thread.setups
     _thread.setups = (*outer, setup)
     try:
-        with turns.taken(), Intercepted(), _refused() if _START is None else nullcontext():
+        with turns.taken(), Intercepted(), _refused() if _FRAME is None else nullcontext():
             yield
     finally:
         _thread.setups = outer
@@ -140,7 +139,7 @@ def _refused() -> AbstractContextManager[None]:
     if _thread.recordings or not torch.is_grad_enabled():
         return nullcontext()
     feature = "use checkpoints in a module that as_function has made for PyTorch"
-    error = missing(feature, torch, "_checkpoint_without_reentrant_generator")
+    error = missing(feature, torch, "_CheckpointFrame")
     refusal: AbstractContextManager[None] = torch.autograd.graph.disable_saved_tensors_hooks(
         str(error)
     )
