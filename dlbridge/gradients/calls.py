@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from dlbridge._capsule import to
 from dlbridge.bridge import auditing
 from dlbridge.devices import Device
 from dlbridge.gradients import sharing
@@ -114,7 +111,14 @@ class Call:
             self.warn_if_shared()
             if (wrt := program.gradients_of) is not None:
                 return list(map(sharing.sent_home, outputs, pick(homes, wrt)))
-            return [sharing.sent_home(y, home) for y in outputs]
+            count = self.result_count(outputs)
+            results = [sharing.sent_home(y, home) for y in outputs[:count]]
+            with auditing.paused() if device else nullcontext():  # the state is not the user's data
+                return results + [sharing.sent_home(y, home) for y in outputs[count:]]
+
+    def result_count(self, outputs: Sequence[Any]) -> int:
+        """How many of them come before the callee's state."""
+        return len(outputs) - self.program.is_forward * len(self.program.callee.state_specs)
 
     def _on(self, device: Device | None) -> AbstractContextManager[Any]:
         return nullcontext() if device is None else self.program.callee.on_device(device)
@@ -122,11 +126,10 @@ class Call:
     def _constants_on(self, received: Sequence[Any]) -> list[Any]:
         """Those that were converted join the operands. The callee's own stay where it put them."""
         device = sharing.home_of([sharing.device_of(x) for x in received])
+        callee, converted = self.program.callee, self.program.signature.converted
         return [
-            to(x, type(x), device=device) if is_converted and not isinstance(x, np.generic) else x
-            for x, is_converted in zip(
-                self.constants, self.program.signature.converted, strict=True
-            )
+            callee.moved(x, device) if is_converted else x
+            for x, is_converted in zip(self.constants, converted, strict=True)
         ]
 
     def run_traced(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import uuid
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from dlbridge import trees
-from dlbridge.errors import ArgumentTypeError
+from dlbridge.devices import Device, parse_device
+from dlbridge.errors import ArgumentTypeError, BridgeError
 from dlbridge.gradients import systems
 from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import GradientError
@@ -40,9 +42,11 @@ class Dispatcher:
         caller, signature = self.resolve(structure, tuple(map(array_framework, leaves)))
         callee = self.options.callee
         if caller == callee.name:
-            leaves = [callee.direct_argument(x, self.options.integers) for x in leaves]
+            device = _accelerator_of(leaves) if signature.constant_places else None
+            leaves = [callee.direct_argument(x, self.options.integers, device) for x in leaves]
             return callee.call_directly(self.options, *trees.unflatten(structure, leaves))
 
+        leaves = list(map(systems.value_of, leaves))
         operands, run_info = pick(leaves, signature.operand_places), RunInfo()
         constants = pick(leaves, signature.constant_places)
         call = Call(signature.forward, constants and self._taken(signature, constants, operands))
@@ -79,6 +83,15 @@ class Dispatcher:
                 self._known.popitem()
             self._known[key] = caller, signature
         return caller, signature
+
+
+def _accelerator_of(arrays: Sequence[Any]) -> Device | None:
+    """That of the first array that is on one. They may be traced, so they cannot be read."""
+    for x in arrays:
+        with suppress(AttributeError, BridgeError):
+            if (device := parse_device(x.device)).type != "cpu":
+                return device
+    return None
 
 
 def _caller_among(names: Sequence[str], callee: str) -> str:

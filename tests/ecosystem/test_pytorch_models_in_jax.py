@@ -113,7 +113,9 @@ def test_default_call_under_jit_gives_the_output_class_and_a_cache_to_go_on_from
         first = apply(parameters, input_ids=ids[:, :-1])
         assert type(first) is type(expected)
         assert type(first.past_key_values) is type(expected.past_key_values)
-        return apply(parameters, input_ids=ids[:, -1:], past_key_values=first.past_key_values).logits
+        return apply(
+            parameters, input_ids=ids[:, -1:], past_key_values=first.past_key_values
+        ).logits
 
     found = decode(parameters, ids)
     np.testing.assert_allclose(found, expected.logits[:, -1:].detach(), rtol=1e-3, atol=1e-3)

@@ -104,9 +104,9 @@ def test_function_runs_on_the_device_of_its_arguments(caller, callee, device, st
 def test_nothing_is_copied(caller, callee, device):
     function, x, w = written_in(callee, []), late(device), late(device)
     w = dl.to(w, caller)
-    with dl.audit() as log:
+    with dl.audit(strict=True) as log:
         STEPS[caller](function, x, w)
-    assert [copy for copy in log.copies if copy.nbytes == X.nbytes] == []
+    assert log.copies == []
 
 
 @pytest.mark.parametrize("caller", STEPS)

@@ -13,7 +13,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dlbridge.errors import ArgumentError, BridgeError
-from dlbridge.frameworks import framework_of, resolve_target
+from dlbridge.frameworks import Framework, framework_of, resolve_target
 
 if TYPE_CHECKING:
     from dlbridge.gradients.calls import Call, RunInfo
@@ -25,13 +25,26 @@ NAMES = (*DIFFERENTIATING, "numpy", "cupy")
 
 def array_framework(x: object) -> str | None:
     """The name of the framework whose array this is, if it is one."""
-    return _framework_name(type(x))  # type: ignore[arg-type]
+    framework = _leaf_framework(type(x))  # type: ignore[arg-type]
+    if framework is None:
+        return None
+    return framework.name if framework.value_of is None else array_framework(framework.value_of(x))
+
+
+def value_of(x: Any) -> Any:
+    """The array that a variable of Keras stands for. Any other array is its own value."""
+    framework = _leaf_framework(type(x))  # type: ignore[arg-type]
+    return x if framework is None or framework.value_of is None else framework.value_of(x)
 
 
 @cache
-def _framework_name(kind: type) -> str | None:
+def _leaf_framework(kind: type) -> Framework | None:
+    """Tables and the like reach the function as they are. So does a variable of Flax, which is a
+    pytree around its array."""
     framework = framework_of(kind)
-    return None if framework is None or framework.name == "pandas" else framework.name
+    if framework is None or framework.name in ("pandas", "flax"):
+        return None
+    return framework if framework.from_dlpack or framework.value_of else None
 
 
 def _part(name: str, role: str) -> Any:
@@ -54,7 +67,7 @@ def callee(name: str) -> Callee:
     elif name in NAMES:
         found = importlib.import_module(f"{__name__}.plain").PlainCallee(name)
     elif name != "pyarrow" and _is_described(name):
-        _framework_name.cache_clear()  # its types may have been seen before it was registered
+        _leaf_framework.cache_clear()  # its types may have been seen before it was registered
         found = importlib.import_module(f"{__name__}.registered").RegisteredCallee(name)
     else:
         raise ArgumentError(

@@ -13,6 +13,7 @@ import numpy as np
 from dlbridge._capsule import to
 from dlbridge.devices import Device
 from dlbridge.dtypes import BY_NAME, DType
+from dlbridge.frameworks import framework_named
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import NoDerivativeError, OutputError
 from dlbridge.gradients.programs import Derivative, Outputs, Places, Program, Vjp, pick, place
@@ -83,6 +84,13 @@ class Callee:
         if array_framework(x) == self.name or isinstance(x, np.generic):
             return x
         return to(x, self.name, copy=True)
+
+    def moved(self, constant: Any, device: Device) -> Any:
+        """On the device of the other arguments, unless this framework cannot reach that."""
+        devices = framework_named(self.name).devices
+        if isinstance(constant, np.generic) or (devices and device._pair[0] not in devices):
+            return constant
+        return to(constant, type(constant), device=device)
 
     def handed(self, arrays: Arrays) -> Arrays:
         """As the user's functions are to get them."""
@@ -185,9 +193,10 @@ class Callee:
         """For a caller in the callee's own framework."""
         return options.function(*args, **kwargs)
 
-    def direct_argument(self, x: Any, integers: DType | None) -> Any:
-        """An array among the arguments of such a caller."""
-        x = x if array_framework(x) == self.name else self.constant(x)
+    def direct_argument(self, x: Any, integers: DType | None, device: Device | None) -> Any:
+        """An array among the arguments of such a caller, whose own arrays are on `device`."""
+        if array_framework(x) != self.name:
+            x = self.constant(x) if device is None else self.moved(self.constant(x), device)
         return x if integers is None else self.widened(x, integers)
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:

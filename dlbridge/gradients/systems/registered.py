@@ -12,6 +12,7 @@ import numpy as np
 
 from dlbridge import ops
 from dlbridge._capsule import Tensor, to
+from dlbridge.devices import Device
 from dlbridge.dtypes import DType
 from dlbridge.eager import scope
 from dlbridge.frameworks import framework_named
@@ -43,10 +44,10 @@ class RegisteredCallee(PlainCallee):
         writable = True if framework_named(self.name).read_only == "ignored" else None
         return [to(x, self.name, writable=writable) for x in arrays]
 
-    def direct_argument(self, x: Any, integers: DType | None) -> Any:
+    def direct_argument(self, x: Any, integers: DType | None, device: Device | None) -> Any:
         if array_framework(x) == self.name and integers is None:
             return x
-        return self.handed([super().direct_argument(self.constant(x), integers)])[0]
+        return self.handed([super().direct_argument(self.constant(x), integers, device)])[0]
 
     def adopt(self, results: list[Any]) -> list[Any]:
         """Nothing tells whether the function will write to a result again, so each is copied."""

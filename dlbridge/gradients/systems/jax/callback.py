@@ -168,8 +168,9 @@ def on_each_device(
             Event(device.index, context.stream or 1).synchronize()
 
         def deliver(outputs: list[Any]) -> None:
-            for destination, spec in zip(destinations, expected, strict=True):
+            for destination in destinations:
                 _fill(destination, outputs.pop(0))
+            for spec in expected[: call.result_count(expected)]:
                 sharing.note_copy("target_copies", spec, "jax")
             if device is not None:
                 Event(device.index, 1).synchronize()

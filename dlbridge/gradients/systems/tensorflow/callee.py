@@ -16,6 +16,7 @@ from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
+from dlbridge.gradients.systems import value_of
 from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, Recorded
 from dlbridge.gradients.systems.tensorflow.private import paused, resumed, tapes
 
@@ -102,11 +103,8 @@ class TensorFlowCallee(Callee):
         x = dense(x)
         return bool(tf.is_symbolic_tensor(x) or tapes().should_record_backprop([x]))
 
-    def is_result(self, x: Any) -> object:
-        return super().is_result(x) or _is_keras_variable(x)
-
     def adopt(self, results: list[Any]) -> list[Any]:
-        values = [x.value if _is_keras_variable(x) else x for x in results]
+        values = map(value_of, results)
         # The caller may write to a result, and reading a variable gives its own memory.
         return super().adopt(
             [tf.raw_ops.DeepCopy(x=x) if isinstance(x, tf.Variable) else dense(x) for x in values]
@@ -191,10 +189,6 @@ class TensorFlowCallee(Callee):
             return [tf.zeros_like(x) if g is None else dense(g) for g, x in pairs]
 
         return outputs, structure, Pullback(pull, operands)
-
-
-def _is_keras_variable(x: Any) -> bool:
-    return type(x).__name__ == "Variable" and isinstance(getattr(x, "value", None), tf.Variable)
 
 
 CALLEE = TensorFlowCallee()

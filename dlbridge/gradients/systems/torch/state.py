@@ -238,7 +238,7 @@ class History:
 
     def load(self, state: Any) -> tuple[Moment, bytes | None]:
         with _untransformed():
-            rows = to(private.unwrap(state).detach(), "numpy").reshape(-1, STATE_SPEC.shape[0])
+            rows = private.unwrap(state).detach().cpu().numpy().reshape(-1, STATE_SPEC.shape[0])
         headers = [_HEADER.unpack(row[: _HEADER.size].tobytes()) for row in rows]
         number, snapshot, _, drew = headers[0]
         if any(other[:2] != (number, snapshot) or other[3] for other in headers[1:]):
