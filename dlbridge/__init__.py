@@ -18,7 +18,7 @@ if not any(
 
 from dlbridge import _capsule
 from dlbridge import pickling as pickling
-from dlbridge._capsule import Tensor, from_dlpack, to
+from dlbridge._capsule import Tensor, from_dlpack
 from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
 from dlbridge.errors import BridgeError, CopyRequiredError, PrecisionWarning
 from dlbridge.frameworks import register_framework
@@ -43,8 +43,11 @@ if _TYPE_CHECKING:
     from dlbridge.ops import stop_gradient
     from dlbridge.ops._extending import register_gradient, register_op
     from dlbridge.ops._variables import Variable
+    from dlbridge.overloads import to
     from dlbridge.tracing import trace
     from dlbridge.virtual import LoggingHandler, ParallelDevice, register_device
+else:
+    to = _capsule.to
 
 _LAZY: dict[str, str] = {
     "attach": "dlbridge.bridge.sharing.entries",
@@ -74,7 +77,7 @@ _LAZY: dict[str, str] = {
     "as_module": "dlbridge.gradients",
     "wrap": "dlbridge.gradients",
 }
-"""The public names of the later floors, and their modules, which are imported at first use."""
+"""The public names of the higher layers, and their modules, which are imported at first use."""
 
 _capsule.install(operators=lambda: _importlib.import_module("dlbridge.ops"))
 

@@ -202,7 +202,7 @@ class Target:
         current_stream: Callable[[int, int], Any] | None,
         framework: Framework,
         device_of: Callable[[Any], object],
-        unplace: Callable[[Any, Any], Any] | None,
+        unplace: Callable[[Any, int, int, Any], Any] | None,
     ) -> Self: ...
 
 @final
@@ -280,6 +280,8 @@ def close_door() -> None: ...
 def counters() -> tuple[int, int, int]: ...
 def has_table(capsule: object, /) -> bool: ...
 def use_kernels(name: str = ..., /) -> str: ...
+
+# `dlbridge/overloads.pyi` has the precise types of its results.
 def to(
     x: Any,
     target: Any,

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from dlbridge import _capsule
-from dlbridge.errors import BridgeError
+from dlbridge.errors import BridgeError, ExchangeError, blamed
 from dlbridge.imports import is_imported
 
 Node = tuple[str, Any, Collection[Any]]
@@ -115,7 +115,10 @@ def _dict_subclass(x: Any) -> Node:
         storage, attributes = "own dict", {}
     if isinstance(x, defaultdict):
         attributes["default_factory"] = x.default_factory
-    return _object(x, storage, tuple(base.keys(x)), list(base.values(x)), attributes)
+    keys = tuple(base.keys(x))
+    # An OrderedDict looks each value up, though it is seldom in another order than its dict.
+    values = dict.values(x) if keys == tuple(dict.keys(x)) else base.values(x)
+    return _object(x, storage, keys, list(values), attributes)
 
 
 def _sequence_subclass(x: Any) -> Node:
@@ -136,13 +139,20 @@ def _sequence_subclass(x: Any) -> Node:
     return _object(x, "tuple", keys, list(x), attributes)
 
 
+def _shows(x: Any, key: Any, stored: Any) -> bool:
+    """Whether an item is what is stored for it. Flax's mappings wrap the dicts inside them."""
+    item = x[key]
+    return item is stored or (type(stored) is dict and type(item) is type(x))
+
+
 def _wrapper(x: Any) -> Node | None:
     """A mapping or a sequence that keeps its items in one attribute, as UserDict does."""
     is_mapping, attributes = isinstance(x, Mapping), _attributes(x)
     for name, inner in attributes.items():
         if type(inner) is (dict if is_mapping else list) and len(inner) == len(x):
             keys = tuple(inner) if is_mapping else tuple(range(len(inner)))
-            if not is_mapping or set(keys) == set(x.keys()):
+            has_its_keys = not is_mapping or set(keys) == set(x.keys())
+            if has_its_keys and all(_shows(x, key, inner[key]) for key in keys):
                 others = {key: value for key, value in attributes.items() if key != name}
                 return _object(x, f".{name}", keys, [inner[key] for key in keys], others)
     return None
@@ -338,6 +348,23 @@ def step_text(node: Node, index: int) -> str:
     return f".{step}" if is_attribute else f"[{step!r}]"
 
 
+def _take_apart_or_refuse(x: Any) -> Node | None:
+    try:
+        return take_apart(x)
+    except Exception as error:
+        raise blamed(x, error, "Pass its arrays in a dict") from error
+
+
+def _put_together_or_refuse(tag: str, detail: Any, values: list[Any]) -> Any:
+    try:
+        return put_together(tag, detail, values)
+    except Exception as error:
+        raise ExchangeError(
+            f"cannot rebuild a container around the converted arrays: {type(error).__name__}: "
+            f"{error}. Pass its arrays in a dict."
+        ) from error
+
+
 def _place_error(error: BaseException, path: str) -> None:
     if isinstance(error, BridgeError) and error.args:
         error.args = (f"at {path}: {error.args[0]}", *error.args[1:])
@@ -345,8 +372,8 @@ def _place_error(error: BaseException, path: str) -> None:
 
 _capsule.install(
     Columns=Columns,
-    take_apart=take_apart,
-    put_together=put_together,
+    take_apart=_take_apart_or_refuse,
+    put_together=_put_together_or_refuse,
     step_text=step_text,
     place_error=_place_error,
 )

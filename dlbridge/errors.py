@@ -110,6 +110,13 @@ def a_type(value: object) -> str:
     return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
 
 
+def blamed(x: object, error: Exception, advice: str) -> Exception:
+    """The error for an object whose own code has failed while we were reading it."""
+    if isinstance(error, MemoryError):
+        return OutOfMemoryError(f"cannot read {a_type(x)}: {error}. Work on smaller pieces.")
+    return ExchangeError(f"cannot read {a_type(x)}: {type(error).__name__}: {error}. {advice}.")
+
+
 _capsule.install(
     ArgumentError=ArgumentError,
     ArgumentTypeError=ArgumentTypeError,

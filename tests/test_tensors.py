@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import dlbridge as dl
+from tests.support import run_python
 
 torch = pytest.importorskip("torch")
 jax = pytest.importorskip("jax")
@@ -104,3 +105,15 @@ def test_repr():
     assert "..." in repr(dl.asarray(np.zeros(10_000))) and "shape=(0, 2)" in repr(
         dl.asarray(np.zeros((0, 2)))
     )
+
+
+def test_ml_dtypes_is_imported_only_when_one_of_its_types_is_needed():
+    printed = run_python("""
+        import sys
+        t = dl.asarray(np.ones(2), dtype="bfloat16")
+        print(dl.to(dl.to(t, "dlbridge", dtype="f4"), "numpy"), "ml_dtypes" in sys.modules)
+        print(dl.to(t, "numpy").dtype, "ml_dtypes" in sys.modules)
+    """)
+    assert printed.splitlines() == ["[1. 1.] False", "bfloat16 True"]
+    code = "import ml_dtypes; print(dl.asarray(np.ones(1, ml_dtypes.int4)).dtype)"
+    assert run_python(code) == "int4"

@@ -170,8 +170,10 @@ static PyObject *carry_out(Loop *loop, Leaf *leaf) {
                     (leaf->verdict.reasons || layout_is_row_major(DESCRIPTION(leaf->manager)));
     PyObject *result = leaf->verdict.reasons ? copy(loop, leaf) : share(call, leaf);
     if (result && result != leaf->x && unplaces)
-        Py_SETREF(result, PyObject_CallFunctionObjArgs(call->target->unplace, result,
-                                                       leaf->at_home ? leaf->x : Py_None, NULL));
+        Py_SETREF(result, PyObject_CallFunction(call->target->unplace, "OiiO", result,
+                                                leaf->verdict.device.device_type,
+                                                leaf->verdict.device.device_id,
+                                                leaf->at_home ? leaf->x : Py_None));
     return result;
 }
 

@@ -24,7 +24,7 @@ typedef struct {
     StreamFinder streams;
     PyObject *framework; /* its description in Python */
     PyObject *device_of; /* `(example) -> device`, or None if the example names none */
-    PyObject *unplace;   /* `(result, source) -> result`, when no device was asked for; or None */
+    PyObject *unplace; /* `(result, device_type, device_id, source)`, if none was named; or None */
 } Target;
 
 extern PyTypeObject TargetType;

@@ -4,8 +4,6 @@
 #define TOO_DEEP "the container is nested too deeply, from %.30U on. Flatten it first."
 #define CYCLE "the container holds itself, at %U. Pass the arrays without the cycle."
 
-static PyObject *unfinished; /* the result of a container while its children are visited */
-
 static PyObject *step_text(const Place *place) {
     if (place->node)
         return PyObject_CallFunction(hooks.step_text, "On", place->node, place->index);
@@ -107,24 +105,44 @@ PyObject *walk_other(Walk *walk, PyObject *x, const Place *place) {
     return result;
 }
 
+/* The entry for an object, or the empty one where it belongs. */
+static Seen *find(Seen *table, size_t capacity, PyObject *x) {
+    size_t slot = (size_t)((uint64_t)(uintptr_t)x * UINT64_C(0x9E3779B97F4A7C15) >> 32);
+    while (table[slot & (capacity - 1)].x && table[slot & (capacity - 1)].x != x)
+        slot++;
+    return &table[slot & (capacity - 1)];
+}
+
+static int make_room(Walk *walk) {
+    if (2 * walk->count < walk->capacity)
+        return 0;
+    size_t capacity = walk->capacity ? 4 * walk->capacity : 16;
+    Seen *table = PyMem_Calloc(capacity, sizeof *table);
+    if (!table)
+        return PyErr_NoMemory(), -1;
+    for (size_t i = 0; i < walk->capacity; i++)
+        if (walk->seen[i].x)
+            *find(table, capacity, walk->seen[i].x) = walk->seen[i];
+    PyMem_Free(walk->seen);
+    walk->seen = table;
+    walk->capacity = capacity;
+    return 0;
+}
+
 static PyObject *walk_noting(Walk *walk, PyObject *x, const Place *place) {
-    if (!walk->results && (!(walk->results = PyDict_New()) || !(walk->visited = PyList_New(0))))
+    if (make_room(walk) < 0)
         return NULL;
-    PyObject *address = PyLong_FromVoidPtr(x);
-    Py_ssize_t known = PyDict_GET_SIZE(walk->results);
-    PyObject *result = address ? PyDict_SetDefault(walk->results, address, unfinished) : NULL;
-    if (result && PyDict_GET_SIZE(walk->results) == known) {
-        result = result != unfinished ? Py_NewRef(result) : refuse(walk, CYCLE, place);
-    } else if (result) {
-        result = PyList_Append(walk->visited, x) == 0 ? walk_once(walk, x, place) : NULL;
-        if (result && PyDict_SetItem(walk->results, address, result) < 0)
-            Py_CLEAR(result);
-    }
-    Py_XDECREF(address);
+    Seen *seen = find(walk->seen, walk->capacity, x);
+    if (seen->x)
+        return seen->result ? Py_NewRef(seen->result) : refuse(walk, CYCLE, place);
+    seen->x = Py_NewRef(x);
+    walk->count++;
+    PyObject *result = walk_once(walk, x, place);
+    find(walk->seen, walk->capacity, x)->result = Py_XNewRef(result); /* the table may have moved */
     return result;
 }
 
-/* The root is kept apart, so that a call with one array makes no dict. */
+/* The root is kept apart, so that a call with one array makes no table. */
 PyObject *walk_tree(Walk *walk, PyObject *x, const Place *place) {
     if (!place)
         return walk_once(walk, walk->root = x, place);
@@ -135,10 +153,15 @@ PyObject *walk_tree(Walk *walk, PyObject *x, const Place *place) {
 }
 
 void walk_clear(Walk *walk) {
-    if (!walk->results)
+    if (!walk->seen)
         return;
-    drop_keeping_error(walk->results);
-    drop_keeping_error(walk->visited);
+    SavedError saved = error_save();
+    for (size_t i = 0; i < walk->capacity; i++) {
+        Py_XDECREF(walk->seen[i].x);
+        Py_XDECREF(walk->seen[i].result);
+    }
+    error_restore(saved);
+    PyMem_Free(walk->seen);
 }
 
 typedef struct {
@@ -176,6 +199,5 @@ static PyMethodDef functions[] = {
 };
 
 int walk_init(PyObject *module) {
-    unfinished = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
-    return unfinished ? PyModule_AddFunctions(module, functions) : -1;
+    return PyModule_AddFunctions(module, functions);
 }

@@ -13,12 +13,17 @@ typedef struct Place {
     Py_ssize_t index;
 } Place;
 
+/* Owns both. The object is held so that its address is not reused. */
+typedef struct {
+    PyObject *x, *result; /* the result is null while a container's children are visited */
+} Seen;
+
 typedef struct Walk {
     /* Gives the result for anything but an exact dict, list or tuple. */
     PyObject *(*visit)(struct Walk *walk, PyObject *x, const Place *place);
-    PyObject *root;    /* borrowed */
-    PyObject *results; /* by address; made for the root's first child */
-    PyObject *visited; /* keeps those addresses from being reused */
+    PyObject *root; /* borrowed */
+    Seen *seen;     /* a hash table by address. A dict would add an eighth to each crossing. */
+    size_t count, capacity;
     bool error_is_placed;
 } Walk;
 

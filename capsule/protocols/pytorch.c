@@ -8,7 +8,6 @@ enum {
     STORAGE,
     RESIZABLE,
     START,
-    NBYTES,
     NUMPY,
     INT8,
     UINT8,
@@ -53,7 +52,7 @@ static int ask(PyObject *method, PyObject *object) {
 
 /* Inside `forward_ad.dual_level`, any tensor may carry a tangent. */
 static bool may_be_dual(PyObject *calls) {
-    PyObject *level = PyDict_GetItem(CALL(FORWARD_AD), CALL(DUAL_LEVEL));
+    PyObject *level = PyDict_GetItemWithError(CALL(FORWARD_AD), CALL(DUAL_LEVEL));
     return !level || PyLong_AsLong(level) >= 0;
 }
 
@@ -74,13 +73,6 @@ static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
     return (negated ? TRAIT_NEGATED : 0) | (conjugated ? TRAIT_CONJUGATED : 0);
 }
 
-static uint64_t ask_number(PyObject *method, PyObject *object) {
-    PyObject *number = PyErr_Occurred() ? NULL : call(method, object);
-    uint64_t value = number ? PyLong_AsUnsignedLongLong(number) : 0;
-    Py_XDECREF(number);
-    return value;
-}
-
 /* Shrinking a storage, as sharded training does, leaves its tensors' shapes as they were. And a
  * `resize_` that fails has already changed the shape. */
 static bool lies_within(const Manager *manager, PyObject *storage, PyObject *calls) {
@@ -88,10 +80,13 @@ static bool lies_within(const Manager *manager, PyObject *storage, PyObject *cal
     int64_t reach = 1;
     for (int axis = 0; axis < tensor->ndim; axis++)
         reach += (tensor->shape[axis] - 1) * tensor->strides[axis];
-    uint64_t end = ask_number(CALL(START), storage);
-    end += ask_number(CALL(NBYTES), storage);
-    return !PyErr_Occurred() &&
-           (uintptr_t)tensor->data + (uint64_t)(reach * dtype_itemsize(tensor->dtype)) <= end;
+    Py_ssize_t nbytes = PyObject_Length(storage);
+    PyObject *address = nbytes > 0 ? call(CALL(START), storage) : NULL;
+    size_t start = address ? PyLong_AsSize_t(address) : (size_t)-1;
+    Py_XDECREF(address);
+    return start != (size_t)-1 && (uintptr_t)tensor->data >= start &&
+           (uintptr_t)tensor->data - start + (uint64_t)(reach * dtype_itemsize(tensor->dtype)) <=
+               (uint64_t)nbytes;
 }
 
 /* `resize_` would free the memory under us. PyTorch's one way to forbid it is `Tensor.numpy()`,

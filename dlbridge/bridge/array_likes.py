@@ -64,7 +64,7 @@ def _outline(x: Any) -> Tensor | None:
     return _capsule.describe(0, x.shape, None, key, (CPU, 0), traits, None)
 
 
-def _read(x: Any, needs_values: bool) -> Tensor:
+def read_array_like(x: Any, needs_values: bool) -> Tensor:
     array = _lent(x)
     if array is not None:
         tensor = _as_tensor(array)
@@ -75,18 +75,6 @@ def _read(x: Any, needs_values: bool) -> Tensor:
     else:
         tensor = _as_tensor(_copied(x))
     return add_traits(tensor, _capsule.TRAITS_COPIED)
-
-
-def read_array_like(x: Any, consumer: Consumer) -> Tensor:
-    try:
-        return _read(x, consumer.needs_values)
-    except (BridgeError, MemoryError):
-        raise
-    except Exception as error:
-        raise ExchangeError(
-            f"cannot read {a_type(x)}: {type(error).__name__}: {error}. Turn it into a NumPy array "
-            "with its own library first."
-        ) from error
 
 
 def read_if_numbers(x: Any) -> Tensor | None:

@@ -13,7 +13,7 @@ from dlbridge.bridge.array_likes import read_array_like, read_if_numbers, refuse
 from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
 from dlbridge.containers import NEVER_ARRAYS, is_array_like, take_apart
-from dlbridge.errors import NotAnArrayError, UnsupportedError, type_name
+from dlbridge.errors import BridgeError, blamed, NotAnArrayError, UnsupportedError, type_name
 from dlbridge.frameworks import Consumer, Reading, framework_of, read_arrow
 from dlbridge.tensors import as_immutable
 
@@ -57,7 +57,7 @@ def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
     # Arrow has no shapes: xarray and Pillow offer their arrays as flat columns.
     is_arrow = hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")
     if is_array_like(x) and (not is_arrow or isinstance(x.dtype, np.dtype)):
-        return read_array_like(x, consumer)
+        return read_array_like(x, consumer.needs_values)
     if is_arrow:
         return read_arrow(x, consumer)
     return read_if_numbers(x) if hasattr(x, "__array__") and take_apart(x) is None else None
@@ -68,7 +68,12 @@ def _read_in_python(x: Any, consumer: Consumer) -> Reading | None:
         return None
     framework = framework_of(type(x))
     if framework is None:
-        return None if isinstance(x, NEVER_ARRAYS) else _read_by_protocol(x, consumer)
+        try:
+            return None if isinstance(x, NEVER_ARRAYS) else _read_by_protocol(x, consumer)
+        except BridgeError:
+            raise
+        except Exception as error:
+            raise blamed(x, error, "Turn it into a NumPy array with its own library") from error
     if framework.value_of is not None:
         return read(framework.value_of(x), consumer)
     reading = (framework.read or _read_by_protocol)(x, consumer)

@@ -101,9 +101,9 @@ class Framework:
 
     device_of: Callable[[Any], object] | None = None
     """The device of an example array, if there is a quicker way to it than the usual ones."""
-    unplace: Callable[[Any, Any], Any] | None = None
-    """Frees a result from its device, when the call named none. It is also given the source, if
-    that is its own array."""
+    unplace: Callable[[Any, int, int, Any], Any] | None = None
+    """Frees a result from its device, when the call named none. It is also given that device,
+    and the source if that is its own array."""
 
     # What it takes only by copying.
     copied_dtypes: Collection[DType] | None = ()

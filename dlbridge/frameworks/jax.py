@@ -130,31 +130,33 @@ def _find_shortcut() -> tuple[Any, ...] | None:
     return tuple(found) if passes(shares) else None
 
 
-def _uncommitted(x: Any) -> Any:
-    return type(x)(x.aval, x.sharding, [x], False, True)
+def _uncommitted(x: Any, sharding: Any) -> Any:
+    return type(x)(x.aval, sharding, [x], False, True)
 
 
 def _can_uncommit() -> bool:
     committed = _from_numpy(np.zeros(2, np.int32), Device(CPU))
-    free = _uncommitted(committed)
+    free = _uncommitted(committed, committed.sharding)
     same = free.unsafe_buffer_pointer() == committed.unsafe_buffer_pointer()
     return bool(same and not free.committed and free.shape == (2,))
 
 
 @cache
-def _first_device(platform: str | None) -> Any:
-    return jax.local_devices(backend=platform)[0]
+def _default_sharding(default: Any, code: int, index: int) -> Any:
+    """That of a device, if it is the one that `jax.default_device` has set, or else the first."""
+    if not isinstance(default, jax.Device):
+        default = jax.local_devices(backend=default)[0]
+    is_default = default == _place(code, index)
+    return jax.sharding.SingleDeviceSharding(default) if is_default else None
 
 
-def _unplace(result: Any, source: Any) -> Any:
+def _unplace(result: Any, code: int, index: int, source: Any) -> Any:
     """As with `jnp.asarray`, a result on the default device can be used beside arrays on any other.
     A copy of an array that was committed stays so."""
-    default = jax.config.jax_default_device
-    if not isinstance(default, jax.Device):
-        default = _first_device(default)
-    if (source is not None and source.committed) or default not in result.sharding.device_set:
+    sharding = _default_sharding(jax.config.jax_default_device, code, index)
+    if sharding is None or (source is not None and source.committed):
         return result
-    return _uncommitted(result)
+    return _uncommitted(result, sharding)
 
 
 _SHORTCUT = _find_shortcut()

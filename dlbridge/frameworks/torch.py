@@ -51,7 +51,6 @@ class _Calls(NamedTuple):
     storage: Any = torch.Tensor.untyped_storage
     resizable: Any = torch.UntypedStorage.resizable
     start: Any = torch.UntypedStorage.data_ptr
-    nbytes: Any = torch.UntypedStorage.nbytes
     numpy: Any = torch.Tensor.numpy
     int8: Any = torch.int8
     uint8: Any = torch.uint8

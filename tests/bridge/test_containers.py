@@ -115,3 +115,110 @@ def test_tuples_with_constructors_of_their_own():
     ours, largest, size = dl.to([pair, torch.ones(2, 2).max(0), torch.Size([4])], "numpy")
     assert (type(ours), type(ours[0]), ours[1], ours.unit) == (Pair, np.ndarray, 3, "m")
     assert isinstance(largest.values, np.ndarray) and isinstance(size, torch.Size)
+
+
+class AttributeDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class Settings(dict):
+    def __init__(self, name, **items):
+        super().__init__(**items)
+        self.name, self.x, self.weights = name, self["x"], [self["x"] + 1]
+
+    def __setitem__(self, key, value):
+        raise TypeError("immutable")
+
+
+@dataclasses.dataclass(frozen=True)
+class SelfCopying:
+    x: object
+
+    def __copy__(self):
+        return self
+
+
+class Registered:
+    def __init__(self, x):
+        self.x = x
+
+
+torch.utils._pytree.register_pytree_node(
+    Registered, lambda node: ([node.x], None), lambda children, _: Registered(*children)
+)
+
+CONTAINERS = {
+    "a dict that is its own __dict__": (lambda x: AttributeDict(x=x), lambda c: c.x),
+    "an immutable dict": (lambda x: Settings("run", x=x), lambda c: c["x"]),
+    "an attribute that repeats an item": (lambda x: Settings("run", x=x), lambda c: c.x),
+    "a dataclass that is its own copy": (SelfCopying, lambda c: c.x),
+    "a defaultdict": (lambda x: collections.defaultdict(list, x=x), lambda c: c["x"]),
+    "a deque": (lambda x: collections.deque([x], 3), lambda c: c[0]),
+    "a UserList": (lambda x: collections.UserList([x]), lambda c: c[0]),
+    "a ChainMap": (lambda x: collections.ChainMap({}, {"x": x}), lambda c: c["x"]),
+    "a list subclass": (lambda x: type("Rows", (list,), {})([x]), lambda c: c[0]),
+    "a pytree of PyTorch's": (Registered, lambda c: c.x),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_every_walk_finds_the_array_keeps_the_type_and_leaves_the_source_alone(name):
+    make, get = CONTAINERS[name]
+    x = torch.full((2,), 3.0, requires_grad=True)
+    plain = make(x.detach())
+    converted = dl.to(plain, "numpy", copy=True)
+    assert type(converted) is type(plain) and isinstance(get(converted), np.ndarray)
+    assert torch.is_tensor(get(plain))
+
+    dl.wrap(lambda container: get(container) ** 2, "dlbridge")(make(x)).sum().backward()
+    assert x.grad.tolist() == [6, 6]
+    gradient = dl.grad(lambda container: dl.ops.sum(get(container) ** 2))(dl.to(plain, "dlbridge"))
+    assert get(gradient).tolist() == [6, 6]
+
+
+def test_attributes_are_kept_and_their_arrays_converted():
+    source = Settings("run", x=np.ones(2))
+    source.parent = source
+    result = dl.to(source, "torch")
+    assert result.name == "run" and result.x is result["x"] and result.parent is source
+    assert torch.is_tensor(result.weights[0])
+    assert dl.to(collections.deque([np.ones(1)], 3), "torch").maxlen == 3
+    assert dl.to(collections.defaultdict(list, x=np.ones(1)), "torch")["new"] == []
+
+
+def test_a_reordered_dict_keeps_each_value_with_its_key():
+    source = collections.OrderedDict(a=np.zeros(1), b=np.ones(1))
+    source.note = None
+    source.move_to_end("a")
+    assert [(k, v.item()) for k, v in dl.to(source, "torch").items()] == [("b", 1), ("a", 0)]
+
+
+def test_a_container_that_changes_during_the_walk():
+    class Meddler:
+        def __array__(self, dtype=None, copy=None):
+            tree["items"].clear()
+            return np.ones(1)
+
+    tree = {"items": [Meddler(), np.ones(2), np.ones(3)]}
+    assert [len(x) for x in dl.to(tree, "torch")["items"]] == [1, 2, 3]
+
+
+def test_an_object_with_only_an_array_method_crosses_if_that_gives_numbers():
+    def offering(values):
+        return type("Offer", (), {"__array__": lambda self, *_, **__: np.asarray(values)})()
+
+    a, words = np.ones(2), offering(["a"])
+    lent, made, passed = dl.to([offering(a), offering([1, 2]), words], "torch")
+    assert lent.data_ptr() == a.ctypes.data and made.tolist() == [1, 2] and passed is words
+    assert dl.explain(offering([1, 2]), "torch").reasons == ("source_copies",)
+
+
+@pytest.mark.parametrize("protocol", ["__array__", "__dlpack__", "__array_interface__"])
+def test_a_masked_array_of_any_library_is_refused(protocol):
+    a = np.ones(2)
+    members = {protocol: getattr(a, protocol), "shape": a.shape, "dtype": a.dtype}
+    masked = type("Masked", (), {**members, "mask": property(lambda self: a > 0)})()
+    with pytest.raises(dl.BridgeError, match="mask would be lost"):
+        dl.to([masked], "torch")

@@ -91,3 +91,17 @@ def test_shares_memory_looks_at_what_cannot_cross():
     capsule = w.detach().__dlpack__()
     assert dl.shares_memory(w, capsule) and not dl.shares_memory(w, w + 1)
     assert dl.from_dlpack(capsule).shape == (2,)
+
+
+def test_shares_memory_compares_only_the_chunks_that_meet(monkeypatch):
+    import pyarrow as pa
+
+    from dlbridge.bridge import overlap
+
+    compared, overlaps = [], overlap.overlaps
+    monkeypatch.setattr(overlap, "overlaps", lambda *pair: compared.append(1) or overlaps(*pair))
+    chunks = [pa.array(row) for row in np.zeros((400, 2))]
+    even, odd = pa.chunked_array(chunks[::2]), pa.chunked_array(chunks[1::2])
+    assert not dl.shares_memory(even, odd)
+    assert dl.shares_memory(even, pa.chunked_array([*odd.chunks, chunks[-2]]))
+    assert len(compared) == 1

@@ -227,3 +227,22 @@ def test_transposes_with_one_short_side(name):
             for view in (base.T, base[:, 1:].T, base[::-1].T, base[:, ::-1].T):
                 assert np.array_equal(copied(view), view)
                 assert np.array_equal(copied(view, "f8"), view)
+
+
+@pytest.mark.parametrize(("source", "sign"), [("int64", 1), ("int64", -1), ("uint64", 1)])
+def test_a_64_bit_integer_beside_a_tie_is_rounded_once(source, sign):
+    for power in range(53, 63):
+        step = 2 ** (power - 7)
+        tie = 2**power + step // 2
+        values = np.array([sign * (tie + offset) for offset in (-1, 0, 1)], source)
+        rounded = dl.to(values, "numpy", dtype="bfloat16").astype("f8")
+        assert rounded.tolist() == [sign * n for n in (2**power, 2**power, 2**power + step)]
+
+
+def test_a_copy_of_booleans_holds_only_zeros_and_ones():
+    stored = np.tile(np.array([0, 1, 2, 255], "u1"), (300, 9))
+    for view in (stored, stored.T, stored[::-1, ::3], stored[0, 3, ...]):
+        filled = np.zeros(view.shape, bool)
+        dl.copy_into(filled, view.view(bool))
+        for copied in (filled, dl.to(view.view(bool), "numpy", copy=True)):
+            assert np.array_equal(copied.view("u1"), view != 0)

@@ -105,7 +105,7 @@ def test_what_cupy_would_describe_wrongly():
     assert dl.explain(stepped, "torch").shares is False
     assert dl.to(stepped, "numpy").tolist() == expected.tolist()
     with pytest.raises(dl.BridgeError, match="CuPy array of"):
-        dl.to(cupy.empty(2, [("a", "f4")]), "torch")
+        dl.to(cupy.empty(2, np.dtype([("a", "f4")])), "torch")
 
 
 def test_managed_memory_is_shared_with_the_device_and_the_host():

@@ -1,0 +1,91 @@
+"""The calls that programs make most: `dl.to`, with all its checks, against code written by hand.
+
+The arrays are small, on the CPU, and aligned so that every target can share them. The weights are
+300 tensors in a `state_dict()`. `import dlbridge` is timed in a new process, with bytecode cached.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from harness import Result, race, report
+
+import dlbridge as dl
+
+
+def sample():
+    return torch.ones(64, 64).numpy()
+
+
+NAMES = {
+    **{"dl": dl, "np": np, "torch": torch, "jax": jax, "jnp": jnp},
+    "a": sample(),
+    "t": torch.ones(64, 64),
+    "batch": {key: sample() for key in ("image", "mask", "depth", "label")},
+    "nested": {"inputs": (sample(), {"ids": sample(), "mask": sample()}), "labels": [sample()]},
+    "weights": torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(150)]).state_dict(),
+}
+CASES = [
+    (
+        "a dict of 4 arrays → torch",
+        "dl.to(batch, 'torch')",
+        "{k: torch.from_numpy(v) for k, v in batch.items()}",
+        1,
+    ),
+    (
+        "300 weights → numpy",
+        "dl.to(weights, 'numpy')",
+        "{k: v.numpy() for k, v in weights.items()}",
+        1,
+    ),
+    (
+        "300 weights → jax",
+        "dl.to(weights, 'jax')",
+        "{k: jnp.from_dlpack(v) for k, v in weights.items()}",
+        4,
+    ),
+    (
+        "a nested batch → torch",
+        "dl.to(nested, 'torch')",
+        "jax.tree.map(torch.from_numpy, nested)",
+        1.2,
+    ),
+    ("an example as target", "dl.to(a, t)", "torch.as_tensor(a, device=t.device)", 1),
+    ('`device="cpu"`', "dl.to(a, 'torch', device='cpu')", "torch.as_tensor(a, device='cpu')", 1),
+    (
+        "a tensor's first crossing, with making it",
+        "dl.to(torch.empty(64), 'numpy')",
+        "torch.empty(64).numpy()",
+        0.8,
+    ),
+    ("`dl.asarray(tensor)`", "dl.asarray(t)", "np.asarray(t)", 1.5),
+]
+
+
+def import_times():
+    code = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+    times = {"dlbridge": [], "numpy": []}
+    with tempfile.TemporaryDirectory() as cache:
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        for _ in range(12):
+            for name, runs in times.items():
+                command = [sys.executable, "-c", code.format(name)]
+                runs.append(float(subprocess.check_output(command, env=env)))
+    return min(times["dlbridge"]), min(times["numpy"])
+
+
+def measure():
+    for case, ours, theirs, goal in CASES:
+        times = race({"ours": ours, "theirs": theirs}, names=NAMES, rounds=45, seconds=0.005)
+        yield Result(case, times["ours"], f"`{theirs}`", times["theirs"], goal)
+    ours, theirs = import_times()
+    yield Result("`import dlbridge`", ours, "`import numpy`", theirs, 1 / 1.5)
+
+
+if __name__ == "__main__":
+    report(measure)
