@@ -1,17 +1,26 @@
-"""Pipelines, against PyTorch's DataLoader and np.stack.
+"""Pipelines, against PyArrow, polars, Hugging Face `datasets` and PyTorch's DataLoader.
+
+The Parquet files are written with PyArrow's defaults, and read in batches of 256. The wide table has
+100,000 rows of 200 float32 columns. PyArrow reads it with `iter_batches` and `to_tensor`.
+
+The shuffled epochs are of 400,000 embeddings of 128 float32 and a label, in one row group and in
+forty. polars reads the whole file, shuffles it in memory, and slices NumPy arrays. `datasets` has
+already converted the file to its cache and run `shuffle`, neither of which is timed. Its time is that
+of 50 batches from `with_format("numpy").iter`, scaled to the epoch.
 
 Between processes: two workers on each side give PyTorch tensors, and the consumer reads one element
 of each batch. The DataLoader has `batch_size=None`, so it collates nothing, and its defaults
 otherwise. "Ready" workers return an array that they made once, which times the transport alone. In
 "built in place", each side's worker also fills its batch: ours in `dl.pipeline.empty`, the
-DataLoader's in `torch.empty`. Start-up is left out. The two sides take turns, and each figure is
+DataLoader's in `torch.empty`. For inputs, each worker is sent a ready array and returns one element
+of it, and the peer is our own time for a result of that size. Start-up is left out. The two sides take turns, and each figure is
 the best of five rounds.
 
 The embedding column has 100,000 rows of 384 float32 in Arrow fixed-size lists. It is read in
 batches of 4,096 with the default settings, against `np.stack` over the same slices' rows.
 
-Peak memory is that of a new process which streams a Parquet file with one row group, and then one
-with ten times the rows. The times in that row are per batch.
+Peak memory is that of a new process which reads one epoch from a Parquet file, and then from one
+with ten times the rows. The times in those rows are per batch.
 """
 
 import itertools
@@ -22,7 +31,9 @@ import time
 from functools import partial
 from pathlib import Path
 
+import datasets
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -32,6 +43,7 @@ from torch.utils.data import DataLoader, Dataset
 import dlbridge as dl
 
 WORKERS = 2
+SAMPLED_BATCHES = 50
 LARGE, SMALL = (32, 3, 224, 224), (1024,)
 
 
@@ -85,6 +97,68 @@ def between_processes(case, shape, ours, theirs, count, target):
     return Result(case, own, "DataLoader", peer, target)
 
 
+def large_inputs():
+    def last(batch):
+        return batch.reshape(-1)[-1:]
+
+    items = itertools.repeat(np.ones(LARGE, np.float32))
+    streams = (
+        dl.pipeline.parallel_map(last, items, workers=WORKERS, to="torch"),
+        dl.pipeline.parallel_map(partial(ready, LARGE), range(10**7), workers=WORKERS, to="torch"),
+    )
+    rounds = [[seconds_each(stream, 60) for stream in streams] for _ in range(5)]
+    inputs, results = map(min, zip(*rounds, strict=True))
+    return Result("19 MB inputs", inputs, "19 MB results", results)
+
+
+def drain(stream):
+    for _ in stream:
+        pass
+
+
+def wide_table(path):
+    random, names = np.random.default_rng(0), [f"c{n}" for n in range(200)]
+    pq.write_table(pa.table({name: random.random(100_000, np.float32) for name in names}), path)
+
+    def ours():
+        drain(dl.pipeline.batches(path, batch_size=256, stack={"x": names}))
+
+    def arrow():
+        drain(batch.to_tensor().to_numpy() for batch in pq.ParquetFile(path).iter_batches(256))
+
+    times = race({"ours": ours, "arrow": arrow}, rounds=9)
+    return Result(
+        "200 Parquet columns as one matrix", times["ours"], "PyArrow", times["arrow"], 1.5
+    )
+
+
+def shuffled_epoch(path, groups):
+    rows = 400_000
+    table = embeddings(rows, 128).append_column("label", pa.array(np.arange(rows)))
+    pq.write_table(table, path, row_group_size=rows // groups)
+    datasets.disable_progress_bars()
+    dataset = datasets.Dataset.from_parquet(str(path), cache_dir=path.with_suffix(".cache"))
+    shuffled = dataset.shuffle(seed=0, keep_in_memory=True).with_format("numpy")
+
+    def ours():
+        drain(dl.pipeline.Loader(path, batch_size=256, shuffle=True))
+
+    def polars():
+        frame = pl.read_parquet(path).sample(fraction=1, shuffle=True, seed=0)
+        x, y = frame["embedding"].to_numpy(), frame["label"].to_numpy()
+        drain((x[n : n + 256], y[n : n + 256]) for n in range(0, rows, 256))
+
+    def hugging_face():
+        drain(itertools.islice(shuffled.iter(256), SAMPLED_BATCHES))
+
+    times = race({"ours": ours, "polars": polars, "datasets": hugging_face}, rounds=6)
+    case = f"a shuffled epoch, 205 MB in {groups} row group{'s' * (groups > 1)}"
+    yield Result(case, times["ours"], "polars, in memory", times["polars"], 0.7)
+    yield Result(
+        case, times["ours"], "`datasets`", times["datasets"] * rows / 256 / SAMPLED_BATCHES, 5
+    )
+
+
 def embeddings(rows, width):
     values = np.random.default_rng(0).random(rows * width, np.float32)
     return pa.table({"embedding": pa.FixedSizeListArray.from_arrays(values, width)})
@@ -107,8 +181,7 @@ def embedding_column():
 
 STREAM = """
 import re, sys, time, dlbridge as dl, pyarrow.parquet
-stream = dl.pipeline.batches(sys.argv[1], batch_size=1024)
-next(stream)
+stream = dl.pipeline.Loader(sys.argv[1], batch_size=256, shuffle=sys.argv[2] == "True")
 start = time.perf_counter()
 count = sum(1 for _ in stream)
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
@@ -116,29 +189,40 @@ print((time.perf_counter() - start) / count, int(peak) / 1024)
 """
 
 
-def peak_memory():
-    runs = []
-    with tempfile.TemporaryDirectory() as folder:
-        for rows in (100_000, 1_000_000):
-            path = Path(folder, "data.parquet")
-            pq.write_table(embeddings(rows, 128), path, use_dictionary=False, compression="none")
-            runs.append(subprocess.check_output([sys.executable, "-c", STREAM, path]).split())
-    (small_time, small), (large_time, large) = (map(float, run) for run in runs)
-    note = f"peak memory {large:.0f} MiB, against {small:.0f} MiB"
-    return Result(
-        "streaming 512 MB of Parquet", large_time, "the same on 51 MB", small_time, note=note
-    )
+def peak_memory(folder):
+    paths = folder / "small.parquet", folder / "large.parquet"
+    part = embeddings(25_000, 128)
+    for path, groups in zip(paths, (10, 100), strict=True):
+        with pq.ParquetWriter(path, part.schema) as writer:
+            for _ in range(groups):
+                writer.write_table(part)
+    for shuffle in (False, True):
+        commands = ([sys.executable, "-c", STREAM, path, str(shuffle)] for path in paths)
+        runs = (map(float, subprocess.check_output(command).split()) for command in commands)
+        (small_time, small), (large_time, large) = runs
+        case = f"1.3 GB of Parquet, {'shuffled' if shuffle else 'in order'}"
+        note = f"peak memory {large:.0f} MiB, against {small:.0f} MiB"
+        yield Result(case, large_time, "the same on 128 MB", small_time, note=note)
+
+
+def from_parquet():
+    with tempfile.TemporaryDirectory() as name:
+        yield wide_table(Path(name, "wide.parquet"))
+        for groups in (1, 40):
+            yield from shuffled_epoch(Path(name, f"{groups}.parquet"), groups)
+        if sys.platform == "linux":
+            yield from peak_memory(Path(name))
 
 
 def measure():
+    yield from from_parquet()
     yield between_processes("19 MB batches, ready", LARGE, ready, ready, 30, 4)
     yield between_processes(
         "19 MB batches, built in place", LARGE, built_in_pool, built_in_torch, 30, 8
     )
     yield between_processes("4 KB batches, ready", SMALL, ready, ready, 600, 5)
+    yield large_inputs()
     yield embedding_column()
-    if sys.platform == "linux":
-        yield peak_memory()
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ TITLES = {
     "eager": "The eager core",
     "runtime": "The runtime",
     "pipeline": "Pipelines",
+    "processes": "Between processes",
 }
 MET, MISSED, INK = "#2a7f9e", "#d9822b", "#222222"
 

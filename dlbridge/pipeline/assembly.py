@@ -57,7 +57,7 @@ class Assembly:
         self._first: Part | None = None
         if (
             "pyarrow" in sys.modules
-        ):  # now, since a child hangs on an import that its fork cut short
+        ):  # now, since a forked child hangs on a thread's import
             arrow()
 
     def _column(self, name: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Programs of several processes. Each runs in an interpreter of its own, with no framework loaded."""
+"""Programs of several processes. Each runs in a new interpreter, with no framework loaded."""
 
 import contextlib
 import ctypes
