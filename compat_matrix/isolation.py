@@ -203,7 +203,7 @@ def _answer(requests: IO[bytes], answers: IO[bytes]) -> None:
         try:
             result = function(*arguments)
         except Exception as error:
-            result = _Failure(in_words(error))
+            result = _Failure(", from ".join(map(in_words, filter(None, [error, error.__cause__]))))
         faulthandler.cancel_dump_traceback_later()
         _send(answers, result)
 

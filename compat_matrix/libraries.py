@@ -110,9 +110,12 @@ import ml_dtypes
 import onnxruntime as ort
 def ort_dtype(v):
     name = v.data_type()[7:-1].replace("float8", "float8_")
-    return np.dtype({"float": "float32", "float8_e8m0": "float8_e8m0fnu"}.get(name, name))
+    others = {"float": "float32", "float8_e8m0": "float8_e8m0fnu", "float4e2m1": "float4_e2m1fn"}
+    return np.dtype(others.get(name, name))
 def ort_values(v):  # v.numpy() lacks bfloat16
     data = ctypes.string_at(v.data_ptr(), v.tensor_size_in_bytes())
+    if "float4" in v.data_type():
+        data = bytes(byte >> shift & 15 for byte in data for shift in (0, 4))
     return np.frombuffer(data, ort_dtype(v)).reshape(v.shape()).tolist()
 def ort_identity(v):  # runs a model of one Identity node, written out as protobuf
     field = lambda number, data: bytes([number << 3 | 2, len(data)]) + data
@@ -312,7 +315,7 @@ _ALL = (
         {"cpu": "x = ort.OrtValue.ortvalue_from_numpy(a)"},
         takes="ort.OrtValue.from_dlpack(x)",
         reads="ort_values(y)",
-        again=("ort_identity(y)",),
+        again=("ort_identity(y) if y.element_type() < 23 else y",),  # newer types have no kernel
         dtype="ort_dtype({0})",
         shape="{0}.shape()",
         keeps_read_only=False,

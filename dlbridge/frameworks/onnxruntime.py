@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from onnxruntime import OrtValue, get_available_providers
 
-from dlbridge import dtypes
+from dlbridge import _capsule, dtypes
+from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA
+from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks.base import Framework
 
-_SMALL = dtypes.named(
-    "bfloat16",
-    "float8_e4m3fn",
-    "float8_e4m3fnuz",
-    "float8_e5m2",
-    "float8_e5m2fnuz",
-    "float8_e8m0fnu",
-)
+_FLOAT8 = (f"float8_{bits}" for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"))
+_SMALL = dtypes.named("bfloat16", *_FLOAT8, "float4_e2m1fn")
+
+
+def _from_dlpack(tensor: Tensor) -> Any:
+    if tensor.dtype.bits < 8 and not tensor._traits & _capsule.TRAIT_PACKED:
+        raise UnsupportedError(
+            f"ONNX Runtime takes {tensor.dtype} only with two elements in each byte, and this "
+            "array has one. Ask for a wider type with dtype=."
+        )
+    return OrtValue.from_dlpack(tensor)
 
 
 FRAMEWORK = Framework(
     name="onnxruntime",
     title="ONNX Runtime",
     array_types=(OrtValue,),
-    from_dlpack=lambda tensor: OrtValue.from_dlpack(tensor),
+    from_dlpack=_from_dlpack,
     layout="row_major",
     dtypes=[d for d in dtypes.STANDARD + _SMALL if d.code != dtypes.COMPLEX],
     devices=(CPU, CUDA) if "CUDAExecutionProvider" in get_available_providers() else (CPU,),
+    packing=_capsule.PACKING_EITHER,
     trusted=False,  # its capsule does not hold the NumPy array that an OrtValue was made from
 )
