@@ -11,6 +11,7 @@ from harness import Result, race, report
 
 import dlbridge as dl
 
+SIMULATED = "STAND_IN_KERNELS" in os.environ
 MODULES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy"}
 
 
@@ -24,7 +25,7 @@ def on_the_gpu():
 
 def duel(case, ours, peer, theirs, target):
     times = race({"ours": ours, "theirs": theirs}, rounds=45, seconds=0.005)
-    return Result(case, times["ours"], peer, times["theirs"], target)
+    return Result(case, times["ours"], peer, times["theirs"], target, "simulated GPU" * SIMULATED)
 
 
 def measure():
@@ -37,7 +38,7 @@ def measure():
             lambda x=x, native=native: native(x),
             5 if (source, target) == ("torch", "cupy") else 2,
         )
-    if "STAND_IN_KERNELS" in os.environ:  # the simulated GPU's transfers say nothing of a real one
+    if SIMULATED:  # its transfers say nothing of a real one
         return
     pinned = torch.ones(1 << 24).pin_memory()
     device = pinned.cuda()

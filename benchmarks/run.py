@@ -20,7 +20,9 @@ from harness import Result, markdown
 HERE = Path(__file__).parent
 DOCS, SAVED = HERE.parent / "docs", HERE.parent / "build" / "benchmarks"
 TITLES = {
+    "everyday": "Everyday calls",
     "handoff": "Sharing",
+    "gpu_handoff": "Sharing on a CUDA device",
     "copies": "Copies",
     "gradients": "Gradients across frameworks",
     "eager": "The eager core",
@@ -78,7 +80,12 @@ def main(names):
     for name in TITLES:
         if name in names or not names or not (SAVED / f"{name}.json").exists():
             code = f"import run; run.measure_and_save({name!r})"
-            subprocess.run([sys.executable, "-c", code], cwd=HERE, check=True)
+            python = (
+                [HERE.parent / "scripts/gpu", "run", "python"]
+                if "gpu" in name
+                else [sys.executable]
+            )
+            subprocess.run([*python, "-c", code], cwd=HERE, check=True)
     results = {
         name: [Result(**fields) for fields in json.loads((SAVED / f"{name}.json").read_text())]
         for name in TITLES

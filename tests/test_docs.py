@@ -1,4 +1,4 @@
-"""Every example in the docs and the docstrings is run."""
+"""Every example in the docs and the docstrings is run. tests/gpu runs those that need a GPU."""
 
 import doctest
 import importlib
@@ -57,7 +57,7 @@ def test_docstrings(path):
 
 @pytest.mark.parametrize(
     "public",
-    [dl.to, dl.from_dlpack, dl.Tensor],
+    [dl.to, dl.from_dlpack, dl.asarray, dl.Tensor],
 )
 def test_docstrings_of_the_extension(public):
     parsed = doctest.DocTestParser().get_doctest(public.__doc__, {"dl": dl, "np": np}, "", "", 0)
@@ -66,6 +66,14 @@ def test_docstrings_of_the_extension(public):
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_links_lead_to_files(path):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
-    assert [link for link in links if not (path.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(path):
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    def is_sound(file, anchor):
+        target = path.parent / file if file else path
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", path.read_text())
+    assert [link for link in links if not is_sound(*link)] == []
