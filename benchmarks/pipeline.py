@@ -13,7 +13,8 @@ of each batch. The DataLoader has `batch_size=None`, so it collates nothing, and
 otherwise. "Ready" workers return an array that they made once, which times the transport alone. In
 "built in place", each side's worker also fills its batch: ours in `dl.pipeline.empty`, the
 DataLoader's in `torch.empty`. For inputs, each worker is sent a ready array and returns one element
-of it, and the peer is our own time for a result of that size. Start-up is left out. The two sides take turns, and each figure is
+of it, and the peer is our own time for a result of that size. One process copies all inputs, while
+each worker copies its own results. Start-up is left out. The two sides take turns, and each figure is
 the best of five rounds.
 
 The embedding column has 100,000 rows of 384 float32 in Arrow fixed-size lists. It is read in
@@ -97,18 +98,20 @@ def between_processes(case, shape, ours, theirs, count, target):
     return Result(case, own, "DataLoader", peer, target)
 
 
-def large_inputs():
+def large_inputs(workers):
     def last(batch):
         return batch.reshape(-1)[-1:]
 
     items = itertools.repeat(np.ones(LARGE, np.float32))
     streams = (
-        dl.pipeline.parallel_map(last, items, workers=WORKERS, to="torch"),
-        dl.pipeline.parallel_map(partial(ready, LARGE), range(10**7), workers=WORKERS, to="torch"),
+        dl.pipeline.parallel_map(last, items, workers=workers, to="torch"),
+        dl.pipeline.parallel_map(partial(ready, LARGE), range(10**7), workers=workers, to="torch"),
     )
     rounds = [[seconds_each(stream, 60) for stream in streams] for _ in range(5)]
     inputs, results = map(min, zip(*rounds, strict=True))
-    return Result("19 MB inputs", inputs, "19 MB results", results)
+    return Result(
+        f"19 MB inputs, {workers} worker{'s' * (workers > 1)}", inputs, "19 MB results", results
+    )
 
 
 def drain(stream):
@@ -221,7 +224,7 @@ def measure():
         "19 MB batches, built in place", LARGE, built_in_pool, built_in_torch, 30, 8
     )
     yield between_processes("4 KB batches, ready", SMALL, ready, ready, 600, 5)
-    yield large_inputs()
+    yield from map(large_inputs, (1, WORKERS))
     yield embedding_column()
 
 

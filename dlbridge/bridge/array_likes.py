@@ -12,8 +12,7 @@ import numpy as np
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU
-from dlbridge.errors import BridgeError, ExchangeError, a_type
-from dlbridge.frameworks import Consumer
+from dlbridge.errors import a_type
 from dlbridge.frameworks.numpy import is_masked, masked_error, read_array
 from dlbridge.tensors import add_traits
 

@@ -13,7 +13,7 @@ from dlbridge.bridge.array_likes import read_array_like, read_if_numbers, refuse
 from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
 from dlbridge.containers import NEVER_ARRAYS, is_array_like, take_apart
-from dlbridge.errors import BridgeError, blamed, NotAnArrayError, UnsupportedError, type_name
+from dlbridge.errors import BridgeError, NotAnArrayError, UnsupportedError, blamed, type_name
 from dlbridge.frameworks import Consumer, Reading, framework_of, read_arrow
 from dlbridge.tensors import as_immutable
 

@@ -29,7 +29,8 @@ def from_objects(cells: Sequence[Any]) -> Any:
     if not any(issubclass(kind, _NESTING) for kind in kinds):
         if len(kinds - {type(None)}) > 1:  # PyArrow would cut a float16 beside an int to an int
             cells = [x.item() if isinstance(x, np.number) else x for x in cells]
-        return pa.array(cells, mask=np.array([_is_missing(x, False) for x in cells], bool))
+        nan_too = str in kinds or bytes in kinds  # as pandas marks a missing string
+        return pa.array(cells, mask=np.array([_is_missing(x, nan_too) for x in cells], bool))
     missing = np.array([not isinstance(x, _NESTING) for x in cells])
     if not all(_is_missing(x, True) for x in itertools.compress(cells, missing)):
         raise TypeError("some rows are lists, and others are single values")
@@ -59,9 +60,10 @@ def _elements(rows: list[Any]) -> Any:
     return from_objects(list(itertools.chain.from_iterable(rows)))
 
 
-def from_ndarray(array: np.ndarray[Any, Any]) -> Any:
+def from_ndarray(array: np.ndarray[Any, Any], nan_is_null: bool = False) -> Any:
     flat = array.reshape(-1)
-    result = from_objects(flat.tolist()) if array.dtype == object else pa.array(flat)
+    is_objects = array.dtype == object
+    result = from_objects(flat.tolist()) if is_objects else pa.array(flat, from_pandas=nan_is_null)
     for axis in range(array.ndim - 1, 0, -1):
         kind, rows = pa.list_(result.type, array.shape[axis]), int(np.prod(array.shape[:axis]))
         result = pa.Array.from_buffers(kind, rows, [None], children=[result])

@@ -55,9 +55,7 @@ class Assembly:
         self._columns: dict[Any, Any] = {}
         self._stacks = {name: recipe.stacked(name) for name in recipe.stack}
         self._first: Part | None = None
-        if (
-            "pyarrow" in sys.modules
-        ):  # now, since a forked child hangs on a thread's import
+        if "pyarrow" in sys.modules:  # now, since a forked child hangs on a thread's import
             arrow()
 
     def _column(self, name: Any) -> Any:

@@ -17,10 +17,10 @@ from dlbridge.bridge.sharing.arenas import ALIGNMENT, View, allocate
 from dlbridge.bridge.sharing.opening import IS_BUILT
 from dlbridge.bridge.sharing.sending import torch_worker
 from dlbridge.containers import Node, map_leaves, put_together, step_text, take_apart
-from dlbridge.devices import CPU, is_host, parse_device
+from dlbridge.devices import CPU, is_host
 from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
 from dlbridge.frameworks import Chunks
-from dlbridge.pipeline.delivery import log_copy
+from dlbridge.pipeline.delivery import log_copy, portable_device
 from dlbridge.pipeline.pool import empty_tensor
 from dlbridge.pipeline.reading import look_at
 from dlbridge.tensors import summary
@@ -163,6 +163,5 @@ def collate(to: Any = "torch", *, device: object = None) -> Callable[[Sequence[A
         raise ArgumentTypeError("collate makes the collate_fn: pass collate(to=...), not collate.")
     request = make_request(to, None, device, None, False, None, None)
     allows_64_bits = request.framework.allows_64_bits
-    place = request.device  # a name is left as it is: "cuda" means the current device
-    place = place if place is None or isinstance(place, str) else parse_device(place)
+    place = portable_device(request)
     return _Collate(request.framework.name, place, bool(allows_64_bits and not allows_64_bits()))

@@ -39,6 +39,12 @@ def naming(error: BridgeError, name: Any) -> BridgeError:
     return error
 
 
+def portable_device(request: Request) -> object:
+    """Its device, in a form that can be pickled. A name stays: "cuda" means the current device."""
+    place = request.device
+    return place if place is None or isinstance(place, str) else parse_device(place)
+
+
 def _asks_little(request: Request) -> bool:
     return request.dtype is None and request.device is None and not request.copy
 

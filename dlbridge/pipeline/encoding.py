@@ -103,7 +103,7 @@ class Numbers:
             return [self._checked(self._of_arrow(chunk)) for chunk in _chunks(x)]
         if self._categories is not None:
             values = _capsule.as_ndarray(Rows.join([x]).tensor)
-            return self.encode(arrow().from_ndarray(values))
+            return self.encode(arrow().from_ndarray(values, self._nan_is_null))
         return [self._checked(self._without_nan(x))]
 
     def learn(self, others: Iterable[Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -102,7 +102,7 @@ class Files:
     """`copies` says that batches will be copies anyway, so need not be decoded one at a time."""
 
     def __init__(
-        self, source: Any, columns: Sequence[str] | None, batch_size: int | None, copies: bool
+        self, source: Any, columns: Collection[str] | None, batch_size: int | None, copies: bool
     ) -> None:
         self.files = find(source)
         self._batch_size, self._copies = batch_size, copies
@@ -142,7 +142,7 @@ class Files:
                 self._bytes += size * parquet.metadata.num_rows // sample.num_rows
             return parquet.schema_arrow
 
-    def _reconciled(self, schemas: list[tuple[Any, Path]], columns: Sequence[str] | None) -> Any:
+    def _reconciled(self, schemas: list[tuple[Any, Path]], columns: Collection[str] | None) -> Any:
         """One schema for all files. Neither its order nor its types depend on the files' order."""
         types: dict[str, dict[Any, Path]] = {}
         for schema, path in sorted(schemas, key=lambda pair: (-len(pair[0]), pair[0].names)):

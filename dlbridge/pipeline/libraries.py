@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from dlbridge.errors import ArgumentError, ArgumentTypeError, UnsupportedError, a_type
 from dlbridge.pipeline.errors import check_columns, needed
 from dlbridge.pipeline.sources import Layout, Source, sliced, whole_batches
 
-Columns = Sequence[Any] | None
+Columns = Collection[Any] | None
 _FEW_ROWS = 1024
 """How many to read at once from a dataset whose rows may be whole images."""
 

@@ -13,6 +13,7 @@ from typing import Any
 from dlbridge.bridge.sharing.sending import torch_worker
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.pipeline.batching import batch_count, request_for
+from dlbridge.pipeline.delivery import portable_device
 from dlbridge.pipeline.epochs import Epochs
 from dlbridge.pipeline.errors import count
 from dlbridge.pipeline.iterating import with_progress
@@ -87,8 +88,9 @@ class Loader:
         prefetch: int = 2,
         progress: bool = False,
     ) -> None:
-        target = request_for(to, copy, device, writable).framework.name
-        self._source, self._crossing = source, (target, copy, device, writable)
+        request = request_for(to, copy, device, writable)
+        self._source = source
+        self._crossing = request.framework.name, copy, portable_device(request), writable
         self._recipe = Recipe.of(columns, passthrough, fill_null, dtype, stack, pad, categories)
         self._size, self._depth = count("batch_size", batch_size, 1), count("prefetch", prefetch, 0)
         self._shuffle, self._drop_last, self._progress = bool(shuffle), bool(drop_last), progress

@@ -126,7 +126,7 @@ def _are_paths(source: Any) -> bool:
 def open_source(source: Any, recipe: Recipe, size: int | None, refilled: bool) -> Source:
     """`size` is the batch size. `refilled` is the user's word about an iterable of theirs."""
     kind = type(source)
-    columns = None if recipe.columns is None else list(recipe.columns)
+    columns = recipe.columns
     if _are_paths(source):
         needed("pyarrow", "reading files")
         from dlbridge.pipeline.files import Files

@@ -66,6 +66,11 @@ def test_a_loader_maps_on_the_host(library, workers):
     assert seen(library, loader) == [[-n] for n in range(6)]
 
 
+def test_an_example_as_the_target_gives_its_device(library):
+    loader = Loader(ROWS[:2], library.late(0), batch_size=1)
+    assert seen(library, loader) == [[0], [1]]
+
+
 def test_parquet_columns(library, tmp_path):
     pa = pytest.importorskip("pyarrow", reason="reading Parquet needs PyArrow")
     pq = pytest.importorskip("pyarrow.parquet", reason="reading Parquet needs PyArrow")

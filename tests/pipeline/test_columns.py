@@ -105,6 +105,8 @@ def test_categories_of_numbers_and_of_nulls():
     assert listed(gaps, categories={"c": [None, "a"]}) == [{"c": [1, 0]}]
     assert listed(gaps, categories={"c": ["a", "?"]}, fill_null="?") == [{"c": [0, 1]}]
     assert listed(gaps, categories={"c": ["a"]}, fill_null=-1) == [{"c": [0, -1]}]
+    for column in (pd.Series(["a", np.nan], dtype=object), pd.Series([7.0, np.nan])):
+        assert listed({"c": column}, categories={"c": [None, column[0]]}) == [{"c": [1, 0]}]
 
 
 @pytest.mark.parametrize(

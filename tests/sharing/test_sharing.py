@@ -117,6 +117,13 @@ def test_memory_lives_as_long_as_any_frameworks_array():
     del other, newer
 
 
+def test_a_tensor_outlasts_the_pytorch_view_that_it_was_made_from():
+    view = dl.to(dl.share(X), "torch")
+    t = dl.share(view)
+    view.share_memory_()  # which moves it, as sending it would
+    assert t.tolist() == X.tolist()
+
+
 def test_a_handle_that_is_cut_short_or_altered():
     t = dl.share(X)
     text = dl.handle(t)

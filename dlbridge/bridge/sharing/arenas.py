@@ -23,7 +23,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
@@ -82,9 +82,9 @@ class Block:
         """Makes it a new block, unless another process uses it."""
         place = self.arena.descriptor, self.offset, self.size
         with lock:
-            if not memory.lock_alone(*place):
-                return False
             try:
+                if not memory.lock_alone(*place):
+                    return False
                 self.key = (self.key + 1) % 2**64
                 self.write_header()
             finally:
@@ -137,10 +137,9 @@ class Arena:
 
     def add(self, offset: int, size: int, key: int) -> Block:
         block = Block(self, offset, size, key)
-        known = self._blocks.get(offset)  # it is dying, on another thread
-        self._blocks[offset] = weakref.ref(block, partial(self._release, offset, size)), size
-        if known is None:
+        if offset not in self._blocks:  # or else its last holder is dying, on another thread
             bisect.insort(self._offsets, offset)
+        self._blocks[offset] = weakref.ref(block, partial(self._release, offset, size)), size
         memory.lock_shared(self.descriptor, offset, size)
         return block
 
@@ -161,7 +160,6 @@ class Arena:
             if found != key or not 0 < size <= self.size - offset:
                 return None
             block = self._held(offset) or self.add(offset, size, key)
-            block.key = key
             return block if header() == (size, key) else None  # it may have gone before the lock
 
     def _release(self, offset: int, size: int, dead: weakref.ref[Block]) -> None:
@@ -178,9 +176,9 @@ class Arena:
             self._retire()
 
     def _discard(self, offset: int, size: int) -> bool:
-        if not memory.lock_alone(self.descriptor, offset, size):
-            return False
         try:
+            if not memory.lock_alone(self.descriptor, offset, size):
+                return False
             memory.discard(self.address + offset, size)
         finally:
             memory.unlock(self.descriptor, offset, size)
@@ -303,36 +301,38 @@ def start_sweeping() -> None:
 
 # A forked child has the parent's arrays, but none of its locks. So the parent keeps every block
 # until the child has locked them, and has said so by closing a pipe.
-_forking: list[Any] = []
+_inherited: list[Block] = []
+_pipe: list[int] = []
 
 
 def _before_fork() -> None:
-    blocks = [block for arena in _open_arenas() for block in arena.blocks()]
-    _forking[:] = [blocks, *os.pipe()] if blocks else []
+    _inherited[:] = [block for arena in _open_arenas() for block in arena.blocks()]
+    _pipe[:] = os.pipe() if _inherited else ()
+
+
+def _end_fork() -> None:
+    while _pipe:
+        os.close(_pipe.pop())
+    _inherited.clear()
 
 
 def _after_fork_in_parent() -> None:
-    if _forking:
-        _, reading, writing = _forking
-        os.close(writing)
-        try:
+    try:
+        if _pipe:
+            os.close(_pipe.pop())
             poller = select.poll()
-            poller.register(reading)
+            poller.register(_pipe[0])
             poller.poll(_FORK_MILLISECONDS)
-        finally:
-            os.close(reading)
-            _forking.clear()
+    finally:
+        _end_fork()
 
 
 def _after_fork_in_child() -> None:
     global _process
     _process = _Process()
-    if _forking:
-        blocks, *pipe = _forking
-        for block in blocks:
-            memory.lock_shared(block.arena.descriptor, block.offset, block.size)
-        list(map(os.close, pipe))
-        _forking.clear()
+    for block in _inherited:
+        memory.lock_shared(block.arena.descriptor, block.offset, block.size)
+    _end_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -46,10 +46,8 @@ def _check_host(tensor: Tensor) -> None:
         )
 
 
-def _block_of(reading: object) -> Block | None:
-    if isinstance(reading, Tensor) and not reading._traits & _capsule.TRAITS_RAW:
-        return arenas.block_under(reading)
-    return None
+def _block_of(tensor: Tensor) -> Block | None:
+    return None if tensor._traits & _capsule.TRAITS_RAW else arenas.block_under(tensor)
 
 
 class _Copy:
@@ -88,9 +86,9 @@ class _Plan:
         _check_host(first)
         if 0 in reading.shape:
             return _capsule.empty(reading.shape, first.dtype._key)
-        if block := _block_of(reading):
-            block.published = True
-            return x if type(x) is Tensor else reading
+        if first is reading and (block := _block_of(first)):
+            block.published = True  # the result holds the block itself, whatever becomes of `x`
+            return x if type(x) is Tensor else View.of(first, block).on(block)
         # Tied weights are two objects with one description.
         key: tuple[object, ...] = (
             first.data_ptr,
