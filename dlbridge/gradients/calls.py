@@ -102,7 +102,7 @@ class Call:
                 run_info.pullback = pullback._replace(
                     homes=pick(homes, run_info.wrt),
                     device=device,
-                    stream=device and callee.current_stream(device),
+                    stream=None if device is None else callee.current_stream(device),
                 )
             else:
                 outputs, run_info.structure = callee.run(program, constants, received)

@@ -112,6 +112,18 @@ def test_results_stay_on_the_second_device(prepare):
     assert_same(lambda f: prepare(jax.grad(lambda w, x: f(w, x).sum(), (0, 1))), w, x)
 
 
+def test_results_stay_on_the_default_device():
+    with jax.default_device(jax.devices()[1]):
+        assert_same(lambda f: f, jnp.array(np.asarray(W)), jnp.array(np.asarray(X)))
+    assert not wrapped(W, X).committed
+
+
+def test_numpy_and_pytorch_arguments_follow_a_jax_array_to_its_device():
+    function = dl.wrap(jax.jit(lambda x, w, b: x @ w + b), "jax")
+    w = jax.device_put(W, jax.devices()[1])
+    assert_close(function(torch.ones(2), w, np.ones(2, "f4")).numpy(), W.sum(0) + 1)
+
+
 def test_sharded_jit_updates_buffers_and_draws_once():
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(2, affine=False), torch.nn.Dropout(0.5))
     layer, x = dl.wrap(module, "torch"), jax.device_put(X, NamedSharding(MESH, P("d")))

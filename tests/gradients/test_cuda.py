@@ -1,5 +1,8 @@
 """On the stand-in driver, whose streams run only when something waits for them."""
 
+import warnings
+from types import SimpleNamespace
+
 import numpy as np
 
 import dlbridge as dl
@@ -24,3 +27,29 @@ def test_host_callee_waits_for_the_callers_stream_and_results_return_to_its_devi
         assert [copy.reasons for copy in log.copies] == [("device",)] * 2
         np.testing.assert_array_equal(seen[0], expected)
         np.testing.assert_array_equal(dl.to(gradient, "numpy"), 2 * expected)
+
+
+@on_stand_in
+def test_release_that_waits_for_a_stream_is_not_taken_for_a_kept_argument(gpu):
+    """XLA cannot run here, so the test lends the buffer in its place."""
+    from dlbridge.gradients.systems.jax.callback import _Loan
+
+    class Program:
+        signature = SimpleNamespace(notes={}, title="f")
+
+    warnings.simplefilter("error")
+    call, buffer = SimpleNamespace(program=Program()), dl.asarray(np.zeros(4), device="cuda")
+    with dl.Stream("cuda") as stream:
+        for lends in (False, True, True):
+            loan = _Loan(call)
+            used = dl.to(loan.views([buffer])[0], "dlbridge", copy=True)
+            gpu.fill(used.data_ptr, 1, used.nbytes, stream.handle)
+            assert loan.lends == lends and loan._owner() is not None
+            loan.close()
+
+
+def test_host_function_is_traced_on_a_machine_whose_default_is_a_gpu(monkeypatch):
+    import jax
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert jax.jit(dl.wrap(lambda x: x[:2] * 2, "torch"))(np.ones(3, "f4")).tolist() == [2, 2]

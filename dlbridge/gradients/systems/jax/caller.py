@@ -17,10 +17,10 @@ from jax.interpreters import ad, batching, mlir
 
 from dlbridge._capsule import to
 from dlbridge.bridge import auditing
-from dlbridge.errors import ExchangeError, PrecisionWarning
+from dlbridge.errors import BridgeError, PrecisionWarning
 from dlbridge.gradients import shapes
 from dlbridge.gradients.calls import Call, RunInfo
-from dlbridge.gradients.errors import GradientError, OutputError
+from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import Forward, Jvp, pick, place
 from dlbridge.gradients.shapes import Spec
 from dlbridge.gradients.systems import self_tests
@@ -87,7 +87,7 @@ def _described(call: Call, avals: Arrays) -> list[Spec]:
     chosen = jax.config.jax_default_device or jax.default_backend()
     with jax.core.eval_context():  # the callee may use JAX in turn, and must then compute
         if getattr(chosen, "platform", chosen) != "cpu":
-            with suppress(ExchangeError, OutputError):
+            with suppress(BridgeError):
                 return call.specs([spec._replace(device="cuda") for spec in specs])
         return call.specs(specs)
 

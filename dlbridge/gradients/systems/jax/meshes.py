@@ -78,9 +78,7 @@ def is_repeated_by_xla(lowering: Any) -> bool:
 def gathered(operands: Arrays) -> tuple[list[Any], Callable[[Any], Any]]:
     """Arrays with data, each on one device, and what puts a result where they were."""
     placed = [x.sharding for x in operands if x.committed]
-    if not placed:
-        return list(operands), lambda y: to(y, "jax")
-    sharding = max(placed, key=lambda sharding: sharding.num_devices)
+    sharding = max(placed or [operands[0].sharding], key=lambda sharding: sharding.num_devices)
     if isinstance(sharding, NamedSharding):
         home = NamedSharding(sharding.mesh, PartitionSpec())
     else:
@@ -91,7 +89,7 @@ def gathered(operands: Arrays) -> tuple[list[Any], Callable[[Any], Any]]:
 
     def put_back(y: Any) -> Any:
         array = to(y, "jax")
-        if array.committed and array.sharding == home:
+        if array.sharding == home and (array.committed or not placed):
             return array
         return jax.device_put(array, home)
 
