@@ -1,12 +1,12 @@
 """Pipelines, against PyArrow, polars, Hugging Face `datasets` and PyTorch's DataLoader.
 
-The Parquet files are written with PyArrow's defaults, and read in batches of 256. The wide table has
-100,000 rows of 200 float32 columns. PyArrow reads it with `iter_batches` and `to_tensor`.
+The Parquet files are written with PyArrow's defaults, and read in batches of 256. The wide table
+has 100,000 rows of 200 float32 columns. PyArrow reads it with `iter_batches` and `to_tensor`.
 
 The shuffled epochs are of 400,000 embeddings of 128 float32 and a label, in one row group and in
 forty. polars reads the whole file, shuffles it in memory, and slices NumPy arrays. `datasets` has
-already converted the file to its cache and run `shuffle`, neither of which is timed. Its time is that
-of 50 batches from `with_format("numpy").iter`, scaled to the epoch.
+already converted the file to its cache and run `shuffle`, neither of which is timed. Its time is
+that of 50 batches from `with_format("numpy").iter`, scaled to the epoch.
 
 Between processes: two workers on each side give PyTorch tensors, and the consumer reads one element
 of each batch. The DataLoader has `batch_size=None`, so it collates nothing, and its defaults
@@ -14,8 +14,8 @@ otherwise. "Ready" workers return an array that they made once, which times the 
 "built in place", each side's worker also fills its batch: ours in `dl.pipeline.empty`, the
 DataLoader's in `torch.empty`. For inputs, each worker is sent a ready array and returns one element
 of it, and the peer is our own time for a result of that size. One process copies all inputs, while
-each worker copies its own results. Start-up is left out. The two sides take turns, and each figure is
-the best of five rounds.
+each worker copies its own results. Start-up is left out. The two sides take turns, and each figure
+is the best of five rounds.
 
 The embedding column has 100,000 rows of 384 float32 in Arrow fixed-size lists. It is read in
 batches of 4,096 with the default settings, against `np.stack` over the same slices' rows.

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -179,6 +180,31 @@ def threads_and_forks():
     for thread in threads:
         thread.join()
     assert not wrong and len(finished) == 3 and eventually(lambda: not arena_files())
+
+
+def ctrl_c():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def use():
+        t = full(5, 5000)
+        os._exit(values(dl.attach(text)) != {1} or values(dl.attach(dl.handle(t))) != {5})
+
+    signal.signal(signal.SIGALRM, interrupt)
+    sys.unraisablehook = lambda _: None
+    text, interrupts = dl.handle(kept := full(1)), 0
+    for number in range(500):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + number * 1e-6)
+            for _ in range(3):
+                t = dl.share([np.ones(9), dl.attach(text)])[0]
+                assert values(dl.attach(dl.handle(t))) == {1}
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except KeyboardInterrupt:
+            interrupts += 1
+    child = start(use)
+    child.join(60)
+    assert interrupts and child.exitcode == 0 and values(kept) == {1}
 
 
 def five_thousand_tensors():

@@ -22,6 +22,7 @@ from tests.support import ROOT, run_python
         "last_user_is_killed()",
         "a_forked_child_is_a_user()",
         "threads_and_forks()",
+        "ctrl_c()",
         "five_thousand_tensors()",
         "another_user()",
         "no_room()",
