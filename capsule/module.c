@@ -2,6 +2,7 @@
 #include "copy/copy.h"
 #include "core/tensor.h"
 #include "crossing/entries.h"
+#include "crossing/indices.h"
 #include "crossing/call.h"
 #include "crossing/walk.h"
 #include "crossing/primitives.h"
@@ -24,7 +25,7 @@ static int (*const parts[])(PyObject *) = {
     capsules_init,    ndarray_init,         export_init,       exchange_init,
     rules_init,       target_init,          source_init,       call_init,
     walk_init,        entries_init,         primitives_init,   transfers_init,
-    operators_init,   compute_init,
+    operators_init,   compute_init,         indices_init,
 };
 
 #define CONSTANT(name) {#name, name}

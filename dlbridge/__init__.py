@@ -22,6 +22,7 @@ from dlbridge._capsule import Tensor, from_dlpack
 from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
 from dlbridge.errors import BridgeError, CopyRequiredError, PrecisionWarning
 from dlbridge.frameworks import register_framework
+from dlbridge.frameworks.base import Ragged
 from dlbridge.streams import Stream
 from dlbridge.tensors import from_pointer, memory_stats
 
@@ -37,6 +38,7 @@ if _TYPE_CHECKING:
         value_and_grad,
         vjp,
     )
+    from dlbridge.bridge.composite.rows import ragged
     from dlbridge.bridge.sharing.entries import attach, handle, share
     from dlbridge.eager.context import Context
     from dlbridge.gradients import CapturedParameterWarning, as_function, as_module, wrap
@@ -52,6 +54,7 @@ else:
 _LAZY: dict[str, str] = {
     "attach": "dlbridge.bridge.sharing.entries",
     "handle": "dlbridge.bridge.sharing.entries",
+    "ragged": "dlbridge.bridge.composite.rows",
     "share": "dlbridge.bridge.sharing.entries",
     "Context": "dlbridge.eager.context",
     "trace": "dlbridge.tracing",
@@ -93,6 +96,7 @@ __all__ = [
     "LoggingHandler",
     "ParallelDevice",
     "PrecisionWarning",
+    "Ragged",
     "Stream",
     "Tensor",
     "Variable",
@@ -113,6 +117,7 @@ __all__ = [
     "memory_stats",
     "ops",
     "pipeline",
+    "ragged",
     "register_device",
     "register_framework",
     "register_gradient",

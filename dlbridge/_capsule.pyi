@@ -203,6 +203,7 @@ class Target:
         framework: Framework,
         device_of: Callable[[Any], object],
         unplace: Callable[[Any, int, int, Any], Any] | None,
+        spreads: bool,
     ) -> Self: ...
 
 @final
@@ -254,6 +255,7 @@ def install(
     step_text: Callable[[Node, int], str] = ...,
     place_error: Callable[[BaseException, str], None] = ...,
     read: Callable[[Any, Request, bool], Reading | None] = ...,
+    cross_composite: Callable[[Any, Any, Request, Any, str, bool], Any] = ...,
     refuse: Callable[[Decision], None] = ...,
     overflow: Callable[[Decision], None] = ...,
     permit: Callable[[Decision], None] = ...,
@@ -333,6 +335,16 @@ def read_capsule(capsule: object, consume: bool, /) -> Tensor: ...
 def read_moved(producer: object, device: _Pair, /) -> Tensor: ...
 def read_buffer(x: object, /) -> Tensor: ...
 def read_ndarray(array: object, /) -> Tensor | None: ...
+
+# The indices of sparse and ragged arrays. A survey gives the sum of what it finds.
+INDICES_UNSORTED: int
+INDICES_REPEATED: int
+INDICES_OUTSIDE: int
+OFFSETS_DECREASE: int
+
+def survey_coordinates(axes: tuple[Tensor, ...], sizes: Sequence[int], /) -> int: ...
+def survey_rows(offsets: Tensor, indices: Tensor = ..., size: int = ..., /) -> tuple[int, int, int]:
+    """With the first and the last offset."""
 
 # CUDA. A target and a stream together name where the work goes.
 def hand_over(tensor: Tensor, target: Target, stream: Any, after: Any = None, /) -> None: ...

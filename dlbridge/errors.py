@@ -41,6 +41,10 @@ class UnsupportedError(ExchangeError, TypeError):
     """A kind of array, or a dtype, that cannot cross."""
 
 
+class RaggedListsError(UnsupportedError):
+    """Arrow lists of different lengths, where one dense array was expected."""
+
+
 class MalformedError(ExchangeError, ValueError):
     """A capsule or a description that breaks its protocol."""
 

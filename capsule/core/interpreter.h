@@ -44,6 +44,7 @@
     X(step_text)                                                                                   \
     X(place_error)                                                                                 \
     X(read)                                                                                        \
+    X(cross_composite)                                                                             \
     X(refuse)                                                                                      \
     X(overflow)                                                                                    \
     X(permit)                                                                                      \

@@ -57,8 +57,10 @@ static int take_device_of(PyObject *example, Call *call) {
     PyObject *spelling = PyObject_CallOneArg(call->target->device_of, example);
     if (!spelling)
         return -1;
-    if (spelling != Py_None && parse_device(spelling, &call->request.device) == 0 &&
-        rules_reach(&call->target->constraints, call->request.device.device_type))
+    if (Py_IS_TYPE(spelling, &TargetType))
+        Py_SETREF(call->target, (Target *)Py_NewRef(spelling));
+    else if (spelling != Py_None && parse_device(spelling, &call->request.device) == 0 &&
+             rules_reach(&call->target->constraints, call->request.device.device_type))
         Py_SETREF(call->device, Py_NewRef(spelling));
     Py_DECREF(spelling);
     if (PyErr_Occurred() && PyErr_ExceptionMatches(hooks.ArgumentError))

@@ -254,15 +254,38 @@ static PyObject *cross_table(Loop *loop, const Leaf *leaf, PyObject *columns) {
     return walk_tree(&loop->walk, columns, leaf->place);
 }
 
+/* A call that names a device is for one shard. */
+static bool is_to_be_spread(const Call *call) {
+    return call->target->spreads && !call->request.has_device;
+}
+
+/* Python takes each part of a sparse, ragged or sharded array through a loop of its own. */
+static PyObject *cross_composite(Loop *loop, const Leaf *leaf, PyObject *reading) {
+    PyObject *path = place_text(leaf->place), *result = NULL;
+    if (path && loop->prefix)
+        Py_SETREF(path, PyUnicode_Concat(loop->prefix, path));
+    if (path)
+        result = PyObject_CallFunctionObjArgs(hooks.cross_composite, leaf->x, reading,
+                                              loop->call->as_python,
+                                              loop->observer ? loop->observer : Py_None, path,
+                                              loop->one_array ? Py_True : Py_False, NULL);
+    Py_XDECREF(path);
+    loop->arrays++;
+    return result;
+}
+
 /* For what the core has no route to: Python says what it is. */
 static PyObject *cross_unusual(Loop *loop, Leaf *leaf, PyObject *readable) {
     if (PyCapsule_CheckExact(readable) && !loop->observer && rehearse(loop->call, readable) < 0)
         return NULL;
     PyObject *request = call_as_python(loop->call), *result;
+    if (!request)
+        return NULL;
     PyObject *reading =
-        request ? PyObject_CallFunctionObjArgs(hooks.read, readable, request,
-                                               loop->observer ? Py_False : Py_True, NULL)
-                : NULL;
+        leaf->source->route == ROUTE_PYTHON && leaf->source->helper != Py_None
+            ? PyObject_CallOneArg(leaf->source->helper, readable)
+            : PyObject_CallFunctionObjArgs(hooks.read, readable, request,
+                                           loop->observer ? Py_False : Py_True, NULL);
     if (!reading)
         return NULL;
     if (reading == Py_None)
@@ -270,6 +293,8 @@ static PyObject *cross_unusual(Loop *loop, Leaf *leaf, PyObject *readable) {
             loop->one_array ? Py_NewRef(leaf->x) : walk_other(&loop->walk, leaf->x, leaf->place);
     else if (PyDict_CheckExact(reading))
         result = cross_table(loop, leaf, reading);
+    else if (!(tensor_check(reading) || PyTuple_Check(reading)) || is_to_be_spread(loop->call))
+        result = cross_composite(loop, leaf, reading);
     else
         result = take_reading(leaf, reading) == 0 ? cross_array(loop, leaf) : NULL;
     drop_keeping_error(reading);
@@ -291,7 +316,7 @@ static PyObject *read_and_cross(Loop *loop, const Source *source, PyObject *x, c
     leaf.in_graph = detached != Py_None;
     PyObject *readable = leaf.in_graph ? detached : x, *result = NULL;
     Consumer consumer = call_consumer(call);
-    if ((leaf.manager = source_read(source, readable, &consumer)))
+    if (!is_to_be_spread(call) && (leaf.manager = source_read(source, readable, &consumer)))
         result = cross_array(loop, &leaf);
     else if (!PyErr_Occurred())
         result = cross_unusual(loop, &leaf, readable);

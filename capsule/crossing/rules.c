@@ -219,9 +219,9 @@ void rules_conform(Manager *manager, const Constraints *target, DLDevice device,
 
 int rules_init(PyObject *module) {
     PyObject *reasons =
-        Py_BuildValue("(sssssssssssss)", "requested", "negative_stride", "layout", "alignment",
+        Py_BuildValue("(sssssssssssssss)", "requested", "negative_stride", "layout", "alignment",
                       "read_only", "byte_order", "lazy_view", "dtype", "device", "chunked",
-                      "bit_packed", "target_copies", "source_copies");
+                      "bit_packed", "target_copies", "source_copies", "format", "sharded");
     int status = PyModule_AddObjectRef(module, "REASONS", reasons);
     Py_XDECREF(reasons);
     return status;

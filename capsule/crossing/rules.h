@@ -19,6 +19,7 @@ enum {
     REASON_BIT_PACKED = 1 << 10,
     REASON_TARGET_COPIES = 1 << 11,
     REASON_SOURCE_COPIES = 1 << 12,
+    /* "format" and "sharded" follow, which only Python gives. */
 };
 
 typedef enum {

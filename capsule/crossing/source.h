@@ -5,7 +5,7 @@
 #include "protocols/consumer.h"
 
 typedef enum {
-    ROUTE_PYTHON,   /* none in C: containers, Arrow data, array interfaces, and the rest */
+    ROUTE_PYTHON,   /* none in C: containers, Arrow data and the rest; `helper` may read it */
     ROUTE_TENSOR,   /* our own */
     ROUTE_NDARRAY,  /* NumPy's C API */
     ROUTE_PYTORCH,  /* the table and `helper`; see pytorch.h */

@@ -71,21 +71,21 @@ static int convert_key_set(PyObject *keys, void *out) {
 }
 
 static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"layout",    "forced_layout",  "cpus",        "read_only",
-                               "packing",   "alignment",      "dtypes",      "copied_dtypes",
-                               "devices",   "copies_scalars", "more_dtypes", "allows_64_bits",
-                               "way",       "shortcut",       "receive",     "current_stream",
-                               "framework", "device_of",      "unplace",     NULL};
+    static char *keywords[] = {
+        "layout",  "forced_layout", "cpus",    "read_only",      "packing",     "alignment",
+        "dtypes",  "copied_dtypes", "devices", "copies_scalars", "more_dtypes", "allows_64_bits",
+        "way",     "shortcut",      "receive", "current_stream", "framework",   "device_of",
+        "unplace", "spreads",       NULL};
     Target made = {0};
     Constraints *rules = &made.constraints;
-    int layout, forced_layout, cpus, read_only, packing, copies_scalars, way;
+    int layout, forced_layout, cpus, read_only, packing, copies_scalars, way, spreads;
     long long alignment;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "iiiiiLO&O&O&pOOiOOOOOO", keywords, &layout, &forced_layout, &cpus,
+            args, kwargs, "iiiiiLO&O&O&pOOiOOOOOOp", keywords, &layout, &forced_layout, &cpus,
             &read_only, &packing, &alignment, convert_key_set, &rules->dtypes, convert_key_set,
             &rules->copied_dtypes, convert_key_set, &rules->devices, &copies_scalars,
             &rules->more_dtypes, &rules->allows_64_bits, &way, &made.shortcut, &made.receive,
-            &made.streams.current, &made.framework, &made.device_of, &made.unplace))
+            &made.streams.current, &made.framework, &made.device_of, &made.unplace, &spreads))
         return NULL;
     rules->layout = (LayoutRule)layout;
     rules->forced_layout = (LayoutRule)forced_layout;
@@ -95,6 +95,7 @@ static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     rules->alignment = alignment;
     rules->copies_scalars = copies_scalars;
     made.way = (Way)way;
+    made.spreads = spreads;
     made.table = way == WAY_TABLE ? exchange_table_of(made.shortcut) : NULL;
     bool sound_shortcut = PyTuple_Check(made.shortcut) && PyTuple_GET_SIZE(made.shortcut) > 0 &&
                           PyTuple_GET_SIZE(made.shortcut) <= MAX_SHORTCUT_ARGUMENTS;

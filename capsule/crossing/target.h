@@ -23,8 +23,9 @@ typedef struct {
     PyObject *receive;
     StreamFinder streams;
     PyObject *framework; /* its description in Python */
-    PyObject *device_of; /* `(example) -> device`, or None if the example names none */
+    PyObject *device_of; /* `(example)`: its device, None, or a Target that spreads as it does */
     PyObject *unplace; /* `(result, device_type, device_id, source)`, if none was named; or None */
+    bool spreads;      /* over several devices, so that Python crosses each array shard by shard */
 } Target;
 
 extern PyTypeObject TargetType;

@@ -120,7 +120,7 @@ def _before_copy(decision: Decision) -> None:
         )
 
 
-def _after_copy(decision: Decision, path: str) -> None:
+def after_copy(decision: Decision, path: str) -> None:
     subject = f"{path} {decision.subject}".lstrip()
     record(decision.reasons, decision.nbytes, subject, decision.request.framework.name)
 
@@ -151,4 +151,4 @@ def is_open() -> bool:
     return bool(_logs.get())
 
 
-_capsule.install(audits=_logs, permit=permit, before_copy=_before_copy, after_copy=_after_copy)
+_capsule.install(audits=_logs, permit=permit, before_copy=_before_copy, after_copy=after_copy)

@@ -72,6 +72,8 @@ class Decision(NamedTuple):
     dtype: DType
     device: Device
     packed: bool
+    note: tuple[str, str] | None = None
+    """For a part of a composite array that has to be made: the reason, and why in words."""
 
     @property
     def source(self) -> Tensor:
@@ -107,6 +109,7 @@ class Decision(NamedTuple):
             texts["target_copies"] = texts["source_copies"]
         if self.causes & BIT["layout"] and framework.layout_fault and not self.asked:
             texts["layout"] = framework.layout_fault
+        texts.update([self.note] if self.note else [])
         return "; ".join(texts[name] for name in self.reasons).format(
             target=framework.title,
             alignment=framework.alignment or self.source.dtype.itemsize,

@@ -9,9 +9,11 @@ import numpy as np
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.reading import not_an_array, read
+from dlbridge.bridge.reading import not_an_array, read_any
 from dlbridge.devices import CUDA, CUDA_MANAGED, HOST_CODES
-from dlbridge.frameworks import Chunks, Consumer, framework_named, framework_of
+from dlbridge.errors import RaggedListsError
+from dlbridge.frameworks import Chunks, Consumer, framework_named, framework_of, parts
+from dlbridge.frameworks.base import Composite
 from dlbridge.tensors import extent, stride_bits
 
 _EFFORT = 10**6
@@ -57,13 +59,21 @@ def _pieces(x: Any) -> list[Tensor]:
     consumer = Consumer(
         framework_named("dlbridge").core, consume=False, keeps=False, needs_values=False
     )
-    reading = read(memoryview(x) if type(x) is bytes else x if plain is None else plain, consumer)
+    readable = memoryview(x) if type(x) is bytes else x if plain is None else plain
+    try:
+        reading = read_any(readable, consumer)
+    except RaggedListsError:
+        reading = parts.take_apart("pyarrow", x)
+    if isinstance(reading, Composite):
+        from dlbridge.bridge.composite import parts_of
+
+        return [piece for part in parts_of(reading) for piece in _pieces(part)]
     if reading is None:
         raise not_an_array("shares_memory", x)
     if isinstance(reading, dict):
         return [piece for column in reading.values() for piece in _pieces(column)]
-    parts = reading.parts if isinstance(reading, Chunks) else [reading]
-    return [part for part in parts if not part._traits & _capsule.TRAIT_PRODUCER_COPIED]
+    chunks = reading.parts if isinstance(reading, Chunks) else [reading]
+    return [part for part in chunks if not part._traits & _capsule.TRAIT_PRODUCER_COPIED]
 
 
 def shares_memory(a: Any, b: Any) -> bool:

@@ -14,8 +14,9 @@ from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
 from dlbridge.containers import NEVER_ARRAYS, is_array_like, take_apart
 from dlbridge.errors import BridgeError, NotAnArrayError, UnsupportedError, blamed, type_name
-from dlbridge.frameworks import Consumer, Reading, framework_of, read_arrow
-from dlbridge.tensors import as_immutable
+from dlbridge.frameworks import Consumer, Reading, framework_of, parts, read_arrow
+from dlbridge.frameworks.base import Composite, Ragged
+from dlbridge.tensors import add_traits, as_immutable
 
 
 def is_capsule(x: object) -> bool:
@@ -33,7 +34,7 @@ def _has_buffer(x: Any) -> bool:
 
 
 def _is_sparse(x: object) -> bool:
-    return hasattr(x, "nnz") or type(x).__name__ in ("BCOO", "BCSR") or "Sparse" in type(x).__name__
+    return hasattr(x, "nnz") or "Sparse" in type(x).__name__
 
 
 def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
@@ -51,8 +52,8 @@ def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
         return read_array_interface(x, interface)
     if hasattr(x, "shape") and _is_sparse(x):
         raise UnsupportedError(
-            f"cannot exchange a sparse array ({type_name(x)}): DLPack is for dense arrays. Make "
-            "it dense, or pass its values and indices side by side."
+            f"cannot exchange a sparse array of this library ({type_name(x)}). Convert it to one "
+            "of SciPy's, or pass its values and indices side by side."
         )
     # Arrow has no shapes: xarray and Pillow offer their arrays as flat columns.
     is_arrow = hasattr(x, "__arrow_c_array__") or hasattr(x, "__arrow_c_stream__")
@@ -63,11 +64,15 @@ def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
     return read_if_numbers(x) if hasattr(x, "__array__") and take_apart(x) is None else None
 
 
-def _read_in_python(x: Any, consumer: Consumer) -> Reading | None:
+def _read_in_python(x: Any, consumer: Consumer) -> Reading | Composite | None:
     if isinstance(x, str | bytes):
         return None
     framework = framework_of(type(x))
     if framework is None:
+        if isinstance(x, Ragged):
+            return parts.take_ragged_apart(x)
+        if owner := parts.owner_of(type(x)):
+            return parts.take_apart(owner, x)
         try:
             return None if isinstance(x, NEVER_ARRAYS) else _read_by_protocol(x, consumer)
         except BridgeError:
@@ -75,22 +80,46 @@ def _read_in_python(x: Any, consumer: Consumer) -> Reading | None:
         except Exception as error:
             raise blamed(x, error, "Turn it into a NumPy array with its own library") from error
     if framework.value_of is not None:
-        return read(framework.value_of(x), consumer)
+        return read_any(framework.value_of(x), consumer)
     reading = (framework.read or _read_by_protocol)(x, consumer)
     return as_immutable(reading) if framework.immutable and isinstance(reading, Tensor) else reading
 
 
-def read(x: Any, consumer: Consumer) -> Reading | None:
+def read_any(x: Any, consumer: Consumer) -> Reading | Composite | None:
     """What `x` holds, or None if it is no array."""
     tensor = _capsule.read(x, consumer.target, consumer.stream, consumer.keeps, False)
     return _read_in_python(x, consumer) if tensor is None else tensor
 
 
-def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | None:
+def read(x: Any, consumer: Consumer) -> Reading | None:
+    """The same, for a caller that needs dense arrays. A sharded one is gathered."""
+    reading = read_any(x, consumer)
+    if not isinstance(reading, Composite):
+        return reading
+    if not hasattr(reading, "gather"):
+        raise reading.refusal(x)
+    gathered = read(reading.gather(), consumer)
+    assert isinstance(gathered, Tensor)
+    return add_traits(gathered, _capsule.TRAITS_COPIED)
+
+
+def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | Composite | None:
     """The loop has tried the core's routes, and will itself see to memory that it shares."""
     needs_values = consume and request.copy is not False
     consumer = Consumer(request.framework.core, request.stream, consume, False, needs_values)
-    return _read_in_python(x, consumer)
+    sharding = request.framework.sharding if request.device is None else None
+    if sharding is None:
+        return _read_in_python(x, consumer)
+    return read_any(x, consumer._replace(keeps=consume))  # for a sharded example, it has not
+
+
+def _cross_composite(
+    x: Any, reading: object, request: Request, observer: Any, path: str, one_array: bool
+) -> Any:
+    """Loads the code for composite arrays, which puts its own function in this one's place."""
+    from dlbridge.bridge.composite import cross
+
+    return cross(x, reading, request, observer, path, one_array)
 
 
 def not_an_array(function: str, x: object) -> NotAnArrayError:
@@ -108,4 +137,6 @@ def _refuse_for_no_array(function: str, x: object) -> None:
     raise not_an_array(function, x)
 
 
-_capsule.install(read=_read_for_loop, not_an_array=_refuse_for_no_array)
+_capsule.install(
+    read=_read_for_loop, not_an_array=_refuse_for_no_array, cross_composite=_cross_composite
+)

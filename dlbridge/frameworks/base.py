@@ -6,13 +6,17 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, Device, is_host, parse_device
 from dlbridge.dtypes import COMPLEX, DType, from_key
+from dlbridge.errors import UnsupportedError, type_name
 from dlbridge.spellings import Spellings
+
+if TYPE_CHECKING:
+    from dlbridge.frameworks.parts.forms import Sharding
 
 LAYOUTS = {
     "byte_strides": _capsule.LAYOUT_BYTE_STRIDES,
@@ -63,6 +67,37 @@ class Chunks(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
 
+
+class Composite:
+    """A sparse, ragged or sharded array, taken apart. `parts/forms.py` has the three kinds."""
+
+    __slots__ = ()
+    kind: ClassVar[str]
+
+    def refusal(self, x: object) -> UnsupportedError:
+        return UnsupportedError(
+            f"cannot take a {self.kind} array ({type_name(x)}) here, where one dense array is "
+            "needed. Pass its parts, or give it to a framework with dl.to."
+        )
+
+
+class Ragged(NamedTuple):
+    """Rows of different lengths: row `i` is `values[offsets[i] : offsets[i + 1]]`.
+
+    It is the ragged type of the targets that have none of their own, and a pytree for JAX.
+
+    >>> rows = dl.Ragged(np.arange(3.0), np.array([0, 2, 3]))
+    >>> dl.to(rows, "pyarrow").to_pylist()
+    [[0.0, 1.0], [2.0]]
+    """
+
+    values: Any
+    """An array of any framework. Its first axis is divided into the rows."""
+    offsets: Any
+    """Integers that rise from 0 to the length of `values`."""
+
+
+Ragged.__module__ = "dlbridge"  # which pickles name
 
 Reading = Tensor | Chunks | dict[Any, Any]
 """What a source turns out to be. A table gives its columns, still unread."""
@@ -123,8 +158,12 @@ class Framework:
     """Both, in words."""
 
     # For what the core leaves to Python.
-    read: Callable[[Any, Consumer], Reading] | None = None
+    read: Callable[[Any, Consumer], Reading | Composite] | None = None
     """Reads one of its arrays, or says by name why that cannot be done."""
+    is_composite: Callable[[Any], bool] | None = None
+    """Whether one of its arrays is sparse or ragged."""
+    sharding: Sharding | None = None
+    """Set in the description that a sharded example stands for."""
     value_of: Callable[[Any], Any] | None = None
     """For variables, which stand for their values."""
     keep: Callable[[Any], None] | None = None
@@ -170,6 +209,7 @@ class Framework:
             framework=self,
             device_of=self.device_of or _device_of,
             unplace=self.unplace,
+            spreads=self.sharding is not None,
         )
 
     def has_dtype(self, dtype: DType) -> bool:
@@ -184,6 +224,8 @@ class Framework:
 
 
 def _device_of(example: Any) -> Device | None:
+    if hasattr(example, "nnz"):  # a sparse array lies where its values do
+        example = getattr(example, "data", None)
     with suppress(AttributeError, ValueError):
         return parse_device(example.device)
     with suppress(AttributeError, BufferError, TypeError, ValueError):

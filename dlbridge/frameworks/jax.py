@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from functools import cache, partial
 from typing import Any
@@ -15,7 +16,8 @@ from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, ROCM, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import DeviceError, UnsupportedError
-from dlbridge.frameworks.base import Consumer, Framework, passes
+from dlbridge.frameworks import parts
+from dlbridge.frameworks.base import Composite, Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array
 from dlbridge.spellings import KnownStream, Spellings
 from dlbridge.tensors import add_traits
@@ -66,17 +68,14 @@ def _refusal(x: Any) -> str | None:
         return f"a JAX array of {x.dtype}: it holds no plain numbers. Pass jax.random.key_data(x)"
     if x.is_deleted():
         return "a JAX array that was deleted or donated. Use the result of that call instead"
-    if len(x.devices()) > 1:
-        return (
-            f"a JAX array that is sharded over several devices ({len(x.devices())}). Gather it "
-            "with jax.device_put(x, device), or pass its shards' data"
-        )
     return None
 
 
-def _read(x: Any, consumer: Consumer) -> Tensor:
+def _read(x: Any, consumer: Consumer) -> Tensor | Composite:
     if refusal := _refusal(x):
         raise UnsupportedError(f"cannot exchange {refusal}.")
+    if x.sharding.num_devices > 1:
+        return parts.take_apart("jax", x)
     if x.dtype in [dtype._numpy for dtype in _PACKED if "int" in dtype.name]:
         copied = add_traits(read_array(np.asarray(x)), _capsule.TRAIT_PRODUCER_COPIED)
         index = x.device.id if x.device.platform == "cpu" else 0
@@ -113,6 +112,20 @@ def _device_name(spec: Any) -> str | None:
     if not isinstance(spec, jax.Device):
         return None
     return f"{spec.platform}:{spec.id if spec.platform == 'cpu' else spec.local_hardware_id}"
+
+
+@cache
+def _target_for(sharding: Any) -> object:
+    """The device of a sharding that has one, and else a target that spreads arrays so."""
+    if sharding.num_devices == 1:
+        return next(iter(sharding.device_set))
+    return dataclasses.replace(FRAMEWORK, sharding=parts.of("jax").describe(sharding)).core
+
+
+def _device_of(example: Any) -> object:
+    array = example if isinstance(example, jax.Array) else getattr(example, "data", None)
+    is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return _target_for(array.sharding) if is_placed else None
 
 
 def _find_shortcut() -> tuple[Any, ...] | None:
@@ -182,6 +195,7 @@ FRAMEWORK = Framework(
     allows_64_bits=partial(getattr, jax.config, "jax_enable_x64"),
     current_stream=_current_stream,
     spellings=Spellings(device=_device_name),
+    device_of=_device_of,
     unplace=_unplace if passes(_can_uncommit) else None,
     copied_dtypes=_PACKED,
     from_numpy=_from_numpy,

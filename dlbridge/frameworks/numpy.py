@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,7 @@ FRAMEWORK = Framework(
     read_only="honoured",
     dtypes=dtypes.STANDARD,
     more_dtypes=lambda dtype: dtype._numpy is not None,
-    device_of=attrgetter("device"),
+    device_of=lambda _: "cpu",
     way=_capsule.WAY_NDARRAY,
     route=_route,
     route_names=("C API", "C API"),

@@ -15,7 +15,13 @@ import pyarrow as pa
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, Device
-from dlbridge.errors import ExchangeError, MalformedError, UnsupportedError, a_type
+from dlbridge.errors import (
+    ExchangeError,
+    MalformedError,
+    RaggedListsError,
+    UnsupportedError,
+    a_type,
+)
 from dlbridge.frameworks.base import Chunks, Consumer, Framework, Reading
 from dlbridge.frameworks.numpy import read_array
 from dlbridge.spellings import Spellings
@@ -44,9 +50,9 @@ def _row_length(array: Any) -> tuple[int, int]:
     offsets = array.offsets.to_numpy()
     lengths = np.diff(offsets)
     if lengths.min() != lengths.max():
-        raise UnsupportedError(
-            f"cannot exchange ragged Arrow lists: their lengths run from {lengths.min()} to "
-            f"{lengths.max()}. Pad them, or pass .flatten() and .offsets side by side."
+        raise RaggedListsError(
+            f"cannot exchange ragged Arrow lists as one dense array: their lengths run from "
+            f"{lengths.min()} to {lengths.max()}. Pad them, or pass dl.ragged(column)."
         )
     return int(offsets[0]), int(lengths[0])
 
@@ -110,9 +116,9 @@ def _read_chunked(chunked: Any) -> Reading:
     chunks = [chunk for chunk in chunked.chunks if len(chunk)] or [pa.nulls(0, chunked.type)]
     parts = tuple(map(_read_chunk, chunks))
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
-        raise UnsupportedError(
-            f"cannot exchange ragged Arrow lists: their rows have the shapes {sorted(shapes)}. "
-            "Pad them to one length."
+        raise RaggedListsError(
+            f"cannot exchange ragged Arrow lists as one dense array: their rows have the shapes "
+            f"{sorted(shapes)}. Pad them, or pass dl.ragged(column)."
         )
     return parts[0] if len(parts) == 1 else Chunks(parts)
 

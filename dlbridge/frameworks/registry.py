@@ -25,7 +25,8 @@ from dlbridge.errors import (
     a_type,
     suggestion,
 )
-from dlbridge.frameworks.base import LAYOUTS, READ_ONLY_RULES, Consumer, Framework, Reading
+from dlbridge.frameworks import parts
+from dlbridge.frameworks.base import LAYOUTS, READ_ONLY_RULES, Consumer, Framework, Ragged, Reading
 from dlbridge.frameworks.numpy import is_masked
 
 
@@ -231,6 +232,10 @@ def _classify(kind: type) -> _capsule.Source:
     if framework is None:
         if issubclass(kind, NEVER_ARRAYS):
             return _capsule.Source(role=_capsule.ROLE_VALUE)
+        if issubclass(kind, Ragged):
+            return _capsule.Source(helper=parts.take_ragged_apart)
+        if owner := parts.owner_of(kind):
+            return _capsule.Source(helper=parts.of(owner).take_apart, home=_load(owner).core)
         may_be_array = has_array_protocol(kind) or hasattr(kind, "__array__")
         if issubclass(kind, BUILT_IN_CONTAINERS) and not may_be_array:
             return _capsule.Source(role=_capsule.ROLE_CONTAINER)

@@ -15,14 +15,16 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, Device
 from dlbridge.dtypes import DType
-from dlbridge.errors import DeviceError, ReadOnlyError, UnsupportedError, type_name
-from dlbridge.frameworks.base import Consumer, Framework, passes
+from dlbridge.errors import DeviceError, ReadOnlyError, UnsupportedError
+from dlbridge.frameworks import parts
+from dlbridge.frameworks.base import Composite, Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array, read_scalar
 from dlbridge.spellings import Spellings
 from dlbridge.tensors import add_traits
 
 _SHARED = dtypes.STANDARD + dtypes.named("bfloat16")
 _SMALL = tuple(d for name, d in dtypes.BY_NAME.items() if hasattr(tf.dtypes.experimental, name))
+_COMPOSITES = tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices
 _dlpack = tf.experimental.dlpack
 
 
@@ -78,10 +80,6 @@ def _detached(x: Any) -> Any:
 
 
 def _refusal(x: Any) -> str | None:
-    if isinstance(x, tf.SparseTensor | tf.IndexedSlices):
-        return f"a sparse tensor ({type_name(x)}): DLPack is for dense arrays. Make it dense first"
-    if isinstance(x, tf.RaggedTensor):
-        return "a ragged tensor: its rows differ in length. Pass x.to_tensor()"
     if tf.is_symbolic_tensor(x):
         return (
             "a symbolic tensor, TensorFlow's tracer: it has no data. Inside tf.function, call "
@@ -98,7 +96,9 @@ def _refusal(x: Any) -> str | None:
     return None
 
 
-def _read(x: Any, consumer: Consumer) -> Tensor:
+def _read(x: Any, consumer: Consumer) -> Tensor | Composite:
+    if isinstance(x, _COMPOSITES):
+        return parts.take_apart("tensorflow", x)
     if isinstance(x, tf.Variable):
         x = x.value()  # shares; a later assignment gives the variable other memory
     if refusal := _refusal(x):
@@ -159,7 +159,7 @@ def _assign(x: Any, value: Callable[[Any], Any]) -> None:
 FRAMEWORK = Framework(
     name="tensorflow",
     title="TensorFlow",
-    array_types=(tf.Tensor, tf.Variable, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices),
+    array_types=(tf.Tensor, tf.Variable, *_COMPOSITES),
     from_dlpack=_from_dlpack,
     layout="row_major",
     alignment=64,
@@ -175,6 +175,7 @@ FRAMEWORK = Framework(
     route=_route,
     route_names=("legacy capsule", "legacy capsule"),
     read=_read,
+    is_composite=lambda x: isinstance(x, _COMPOSITES),
     immutable=True,
     detached=_detached,
     convert=_convert,

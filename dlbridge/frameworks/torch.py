@@ -15,7 +15,8 @@ from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, METAL, ONEAPI, ROCM, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, a_type
-from dlbridge.frameworks.base import Consumer, Framework, passes
+from dlbridge.frameworks import parts
+from dlbridge.frameworks.base import Composite, Consumer, Framework, passes
 from dlbridge.spellings import KnownStream, Spellings
 from dlbridge.streams import LEGACY_DEFAULT
 from dlbridge.tensors import add_traits
@@ -80,6 +81,10 @@ def _is_dual(x: Any) -> bool:
     return forward_ad.unpack_dual(x).tangent is not None
 
 
+def _is_composite(x: Any) -> bool:
+    return bool(x.is_nested or (x.layout is not torch.strided and not x.is_mkldnn))
+
+
 def _refusal(x: Any) -> str | None:
     if x.requires_grad:
         return (
@@ -91,11 +96,12 @@ def _refusal(x: Any) -> str | None:
             "a dual tensor: its tangent would be lost. Use dl.wrap to carry derivatives into "
             "another framework, or pass x.detach()"
         )
-    if x.is_nested:
-        return "a nested tensor: its rows differ in length. Pass x.unbind(), or pad it"
-    if x.layout != torch.strided:
-        kind = "sparse" if "sparse" in str(x.layout) else "non-strided"
-        return f"a {kind} tensor ({x.layout}): DLPack is for dense arrays. Pass x.to_dense()"
+    if x.is_mkldnn:
+        return f"a non-strided tensor ({x.layout}): DLPack is for dense arrays. Pass x.to_dense()"
+    if _is_composite(x):  # each part is looked at in its turn
+        return None
+    if type(x).__name__ == "DTensor":
+        return "a DTensor: it is sharded over processes. Gather it with x.full_tensor()"
     if x.is_meta:
         return "a meta tensor: it has no data. Load or initialise it on a real device first"
     if x.is_quantized:
@@ -127,9 +133,13 @@ def _refusal(x: Any) -> str | None:
     return None
 
 
-def _read(x: Any, consumer: Consumer) -> Tensor:
+def _read(x: Any, consumer: Consumer) -> Tensor | Composite:
     if refusal := _refusal(x):
         raise UnsupportedError(f"cannot exchange {refusal}.")
+    return parts.take_apart("torch", x) if _is_composite(x) else _read_dense(x, consumer)
+
+
+def _read_dense(x: Any, consumer: Consumer) -> Tensor:
     if _is_zero(x):
         zeros = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         return add_traits(consumer.read(zeros), _capsule.TRAITS_COPIED)
@@ -137,7 +147,7 @@ def _read(x: Any, consumer: Consumer) -> Tensor:
     stored = torch.Tensor.detach(x.as_subclass(torch.Tensor))
     traits = 0
     if stored.is_neg() and not _VIEWS_NEGATED:
-        return add_traits(_read(stored.resolve_neg(), consumer), _capsule.TRAITS_COPIED)
+        return add_traits(_read_dense(stored.resolve_neg(), consumer), _capsule.TRAITS_COPIED)
     if stored.is_neg():
         stored, traits = torch._neg_view(stored), _capsule.TRAIT_NEGATED
     if stored.is_conj():
@@ -274,6 +284,7 @@ FRAMEWORK = Framework(
     route=_route,
     route_names=("C exchange table",) * 2 if _HAS_TABLE else ("from_dlpack", "__dlpack__"),
     read=_read,
+    is_composite=_is_composite,
     keep=_forbid_resizing,
     detached=lambda x: x.detach() if x.requires_grad or _is_dual(x) else None,
     convert=_convert,

@@ -224,10 +224,10 @@ def test_bad_input(arguments, keywords, error, message):
         assert isinstance(caught.value, dl.BridgeError)
 
 
-def test_scipy_sparse_is_refused_by_name():
-    sparse = pytest.importorskip("scipy.sparse")
+def test_an_unknown_sparse_array_is_refused_by_name():
+    sparse = type("COO", (), {"shape": (2, 2), "nnz": 2})()
     with pytest.raises(dl.BridgeError, match=r"at \['x'\]: cannot exchange a sparse"):
-        dl.to({"x": sparse.eye(2).tocsr(), "y": np.ones(1)}, "torch")
+        dl.to({"x": sparse, "y": np.ones(1)}, "torch")
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,7 @@ def test_a_slice_that_tensorflow_shares_with_its_parent():
     ("make", "message"),
     [
         (lambda: tf.constant(["a"]), "string"),
-        (lambda: tf.sparse.eye(2), "sparse"),
-        (lambda: tf.ragged.constant([[1], [1, 2]]), "ragged"),
+        (lambda: tf.ragged.constant([[[1], [1, 2]]]), "2 ragged axes"),
         (lambda: tf.Variable(1.0).handle, "resource"),
         (lambda: tf.cast([1], tf.qint8), "qint8"),
     ],

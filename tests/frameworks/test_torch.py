@@ -30,8 +30,7 @@ def fake():
 REFUSED = {
     r"dl\.wrap.*\.detach\(\)": lambda: torch.ones(2, requires_grad=True),
     "requires grad": lambda: torch.nn.Parameter(torch.ones(2)),
-    "sparse.*sparse_coo": lambda: torch.eye(2).to_sparse(),
-    "sparse.*sparse_csr": lambda: torch.eye(2).to_sparse_csr(),
+    "sparse.*sparse_bsr": lambda: torch.eye(2).to_sparse_bsr((1, 1)),
     "meta": lambda: torch.ones(2, device="meta"),
     "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
     "quantized": lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),

@@ -1,0 +1,98 @@
+"""JAX's sparse arrays, and its arrays that lie on several devices."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import Any
+
+import jax
+
+from dlbridge.errors import ArgumentError, type_name
+from dlbridge.frameworks.parts.forms import Region, Sharded, Sharding, Sparse, SparseForm, refusal
+
+
+def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
+    return tuple(range(size)[part] for part, size in zip(index, shape, strict=True))
+
+
+def _regions(sharding: Any, shape: tuple[int, ...]) -> list[tuple[Region, Any]]:
+    try:
+        sharding.shard_shape(shape)
+        places = sharding.addressable_devices_indices_map(shape)
+    except (ValueError, IndexError) as error:
+        raise ArgumentError(
+            f"cannot give an array of shape {shape} the example's sharding, {sharding}: its axes "
+            "do not divide so. Pad it, or give this array an example of its own."
+        ) from error
+    return [(_region(index, shape), device) for device, index in places.items()]
+
+
+def _is_spread(sharding: Any, x: Any) -> bool:
+    """A tracer's devices are for its trace to choose."""
+    return isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and x.sharding == sharding)
+
+
+@cache
+def describe(sharding: Any) -> Sharding:
+    return Sharding(
+        partial(_regions, sharding),
+        lambda shape, shards: jax.make_array_from_single_device_arrays(shape, sharding, shards),
+        partial(_is_spread, sharding),
+    )
+
+
+def _take_shards_apart(x: Any) -> Sharded:
+    if not (x.is_fully_addressable or x.is_fully_replicated):
+        raise refusal(
+            "a sharded JAX array that lies partly in other processes",
+            "Gather it with jax.experimental.multihost_utils.process_allgather(x, tiled=True), "
+            "or pass the data of x.addressable_shards",
+        )
+    ordered = sorted(x.addressable_shards, key=lambda shard: shard.device.id)
+    shards = [(_region(shard.index, x.shape), shard.data) for shard in ordered]
+    gather = partial(jax.device_put, x, ordered[0].device)
+    return Sharded("jax", x.shape, shards, gather, describe(x.sharding))
+
+
+def take_apart(x: Any) -> Sparse | Sharded:
+    if isinstance(x, jax.Array):
+        return _take_shards_apart(x)
+    from jax.experimental import sparse
+
+    shape = tuple(x.shape)
+    if isinstance(x, sparse.COO):
+        return Sparse("jax", "coo", shape, x.data, (x.row, x.col), is_padded=True)
+    if isinstance(x, sparse.CSR | sparse.CSC):
+        name = "csr" if isinstance(x, sparse.CSR) else "csc"
+        return Sparse("jax", name, shape, x.data, (x.indptr, x.indices), is_padded=True)
+    if x.n_batch:
+        coo = "x" if isinstance(x, sparse.BCOO) else "x.to_bcoo()"
+        raise refusal(
+            f"a batched sparse array ({type_name(x)}, n_batch={x.n_batch})",
+            f"Pass {coo}.update_layout(n_batch=0)",
+        )
+    rule = x.indices_sorted, x.unique_indices, True
+    if isinstance(x, sparse.BCOO):
+        return Sparse("jax", "coo", shape, x.data, (x.indices,), "by_entry", *rule)
+    return Sparse("jax", "csr", shape, x.data, (x.indptr, x.indices), "apart", *rule)
+
+
+def _build(parts: Sparse, source: Any) -> Any:
+    from jax.experimental import sparse
+
+    kind = sparse.BCOO if parts.format == "coo" else sparse.BCSR
+    return kind(
+        (parts.values, *reversed(parts.indices)),
+        shape=parts.shape,
+        indices_sorted=parts.is_sorted,
+        unique_indices=parts.is_unique,
+    )
+
+
+SPARSE = SparseForm(
+    title="JAX",
+    widths={"coo": (32, 64), "csr": (32, 64)},
+    stacking="by_entry",
+    build=_build,
+    has_dense_axes=True,
+)

@@ -1,0 +1,81 @@
+"""PyTorch's sparse and jagged tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dlbridge.frameworks.parts.forms import Rows, Sparse, SparseForm, refusal
+
+_COMPRESSED = {torch.sparse_csr: "csr", torch.sparse_csc: "csc"}
+_LAYOUTS = {name: layout for layout, name in _COMPRESSED.items()}
+
+
+def _take_jagged_apart(x: Any) -> Rows:
+    if x.layout != torch.jagged:
+        raise refusal(
+            "a nested tensor of the strided layout: it has no offsets",
+            "Make it with layout=torch.jagged, or pass x.unbind()",
+        )
+    if x.lengths() is not None or isinstance(x.shape[1], int):
+        raise refusal(
+            "a jagged tensor that is transposed, or has gaps between its rows",
+            "Make its second axis the ragged one, and pass x.contiguous()",
+        )
+    return Rows("torch", [(x.values(), x.offsets())], is_loose=True)
+
+
+def take_apart(x: Any) -> Sparse | Rows:
+    """Autograd follows the values, if it follows `x`."""
+    if x.is_nested:
+        return _take_jagged_apart(x)
+    shape = tuple(x.shape)
+    if x.layout == torch.sparse_coo:
+        x = x.coalesce() if x.requires_grad else x  # only then do its values have a gradient
+        done = x.is_coalesced()
+        values = x.values() if done else x._values()
+        return Sparse("torch", "coo", shape, values, (x._indices(),), "by_axis", done, done)
+    name = _COMPRESSED.get(x.layout)
+    if name is None:
+        raise refusal(f"a sparse tensor of blocks ({x.layout})", "Pass x.to_sparse_coo()")
+    if x.ndim > 2 + x.dense_dim():
+        raise refusal(
+            f"a batched sparse tensor ({x.layout}, shape {shape})",
+            "Pass its matrices one by one, as [x[i] for i in range(len(x))]",
+        )
+    is_csr = name == "csr"
+    indices = (x.crow_indices(), x.col_indices()) if is_csr else (x.ccol_indices(), x.row_indices())
+    return Sparse("torch", name, shape, x.values(), indices, "apart", True, True)
+
+
+def _build(sparse: Sparse, source: Any) -> Any:
+    values, shape = sparse.values, sparse.shape
+    # Without device=, it would move the parts to the default one.
+    if sparse.format == "coo":
+        return torch.sparse_coo_tensor(
+            sparse.indices[0],
+            values,
+            shape,
+            device=values.device,
+            check_invariants=False,
+            is_coalesced=sparse.is_sorted and sparse.is_unique,
+        )
+    layout = _LAYOUTS[sparse.format]
+    return torch.sparse_compressed_tensor(
+        *sparse.indices, values, shape, layout=layout, device=values.device, check_invariants=False
+    )
+
+
+def make_ragged(values: Any, offsets: Any) -> Any:
+    return torch.nested.nested_tensor_from_jagged(values, offsets)
+
+
+SPARSE = SparseForm(
+    title="PyTorch",
+    widths={"coo": (64,), "csr": (32, 64), "csc": (32, 64)},
+    stacking="by_axis",
+    build=_build,
+    has_dense_axes=True,
+    takes_strides=False,  # it accepts any, and some of its kernels then compute wrong values
+)
