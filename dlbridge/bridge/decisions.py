@@ -57,6 +57,13 @@ class Request(NamedTuple):
     writable: bool | None = None
     stream: Any = None
 
+    def asks_for_copy(self) -> bool:
+        """Whether a keyword other than `device` and `dtype` may, of the target's own array."""
+        return bool(self.copy or self.writable or self.contiguous or self.stream is not None)
+
+    def changes_nothing(self) -> bool:
+        return self.device is None and self.dtype is None and not self.asks_for_copy()
+
     def consumer(self) -> Consumer:
         return Consumer(self.framework.core, self.stream)
 

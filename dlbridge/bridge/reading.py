@@ -110,6 +110,8 @@ def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | Composi
     sharding = request.framework.sharding if request.device is None else None
     if sharding is None:
         return _read_in_python(x, consumer)
+    if sharding.holds(x) and request.changes_nothing():
+        return Composite()  # unread, since it may be a tracer
     return read_any(x, consumer._replace(keeps=consume))  # for a sharded example, it has not
 
 

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import jax
@@ -54,7 +55,7 @@ def as_lists(x):
     if isinstance(x, dl.Ragged):
         values, offsets = map(np.asarray, x)
         assert (offsets[0], offsets[-1]) == (0, len(values))
-        return [values[a:b].tolist() for a, b in zip(offsets, offsets[1:], strict=False)]
+        return [values[a:b].tolist() for a, b in itertools.pairwise(offsets)]
     if isinstance(x, pa.Array):
         x.validate(full=True)
         return x.to_pylist()
@@ -69,7 +70,7 @@ def test_every_pair_keeps_the_rows(source, target, no_leaks):
         plan = dl.explain(x, target)
         with dl.audit() as log:
             y = dl.to(x, target)
-        assert as_lists(y) == rows and log.nbytes == plan.nbytes
+        assert (y is x or as_lists(y) == rows) and log.nbytes == plan.nbytes
         own = dl.to(x, target, dtype="int32", copy=True)
         assert as_lists(own) == rows and not dl.shares_memory(own, x)
 
@@ -82,7 +83,7 @@ def test_a_slice_shares_its_values_and_gets_new_offsets():
     assert [(c.array, c.reasons) for c in log.copies] == [(".offsets int32[3]", ("format",))]
     assert t.values().data_ptr() == column.values.buffers()[1].address + 8
     assert dl.shares_memory(t, column) and not dl.shares_memory(t, pa.array([[1.0], []]))
-    assert torch.nested.to_padded_tensor(t, 0.0).tolist() == [[2, 3], [4, 0]]
+    assert torch.nested.to_padded_tensor(t, 0.0, (2, 2)).tolist() == [[2, 3], [4, 0]]
 
 
 def test_chunks_are_joined_once():

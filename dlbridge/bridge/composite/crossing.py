@@ -121,16 +121,11 @@ class Crossing:
     def reaches_host(self, tensor: Tensor) -> bool:
         return is_host(tensor.device) or is_host(decide(tensor, self.for_indices).device)
 
-    def asks_for_no_copy(self) -> bool:
-        request = self.request
-        is_asked = request.copy or request.writable or request.contiguous
-        return not is_asked and request.stream is None
-
     def changes_nothing(self, values: Tensor) -> bool:
         """For the target's own array, of which these are the values."""
         decision = decide(values, self.request)
         stays = decision.dtype == values.dtype and decision.device == values.device
-        return stays and self.asks_for_no_copy()
+        return stays and not self.request.asks_for_copy()
 
     def index_type(self, widths: Sequence[int], own: DType, largest: int, title: str) -> DType:
         """The source's own if the target has it, and else the narrowest that holds them."""

@@ -108,7 +108,7 @@ def cross(x: Any, rows: Rows, crossing: Crossing) -> Any:
     if rows.home == target.name:
         rows = parts.of(target.name).take_apart(x)  # it may have been read from a detached view
     if is_own and (rows.home or not make):
-        if request.device is None and request.dtype is None and crossing.asks_for_no_copy():
+        if request.changes_nothing():
             return x  # unread, since it may hold tracers
         values = crossing.read(rows.chunks[0][0], "values", True)
         if isinstance(values, Tensor) and crossing.changes_nothing(values):

@@ -73,6 +73,8 @@ class _Source:
 def cross(x: Any, reading: Any, crossing: Crossing) -> Any:
     request = crossing.request
     sharding = request.framework.sharding
+    if sharding is not None and sharding.holds(x) and request.changes_nothing():
+        return x
     is_own = isinstance(reading, Sharded) and reading.home == request.framework.name
     if sharding is None and is_own and request.device is None:
         sharding = reading.sharding
