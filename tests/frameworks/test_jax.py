@@ -93,10 +93,8 @@ def test_several_devices_and_the_public_fallback():
 
         mesh = jax.make_mesh((2,), ("x",))
         for spec in (jax.sharding.PartitionSpec("x"), jax.sharding.PartitionSpec()):
-            try:
-                dl.to(jax.device_put(x, jax.NamedSharding(mesh, spec)), "numpy")
-            except BufferError as error:
-                print("several devices" in str(error))
+            spread = jax.device_put(x, jax.NamedSharding(mesh, spec))
+            print(dl.to(spread, "numpy").tolist() == [0, 1, 2, 3])
         """,
         env={"JAX_NUM_CPU_DEVICES": "2"},
     )
