@@ -63,15 +63,24 @@ class _Kept:
         return hash(tuple(self.values))
 
 
-def _attributes(x: Any) -> dict[str, Any]:
-    found = dict(getattr(x, "__dict__", {}))
-    for base in type(x).__mro__:
+def _slot_names(kind: type) -> tuple[str, ...]:
+    names = []
+    for base in kind.__mro__:
         slots = base.__dict__.get("__slots__", ())
         for name in (slots,) if isinstance(slots, str) else slots:
-            if name.startswith("__") and not name.endswith("__"):
-                name = f"_{base.__name__.lstrip('_')}{name}"
-            if name not in ("__dict__", "__weakref__") and hasattr(x, name):
-                found[name] = getattr(x, name)
+            is_mangled = name.startswith("__") and not name.endswith("__")
+            names.append(f"_{base.__name__.lstrip('_')}{name}" if is_mangled else name)
+    return tuple([name for name in names if name not in ("__dict__", "__weakref__")])
+
+
+_slot_names._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as `is_imported` is
+
+
+def _attributes(x: Any) -> dict[str, Any]:
+    found = dict(getattr(x, "__dict__", {}))
+    for name in _slot_names(type(x)):
+        if hasattr(x, name):
+            found[name] = getattr(x, name)
     return found
 
 

@@ -60,6 +60,11 @@ def _register(name: str, structure: Structure, count: int) -> str:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _apply(key: str, *operands: Any) -> list[Any]:
+    return untraced(_call, key, operands)  # type: ignore[no-any-return]
+
+
+def _call(key: str, operands: Any) -> list[Any]:
+    """After a graph break, Dynamo may run `_apply` as plain Python, and would then trace this."""
     call, run_info = calls[key], RunInfo()
     outputs = systems.caller("torch")(call, list(operands), run_info)
     setattr(_structures, key, run_info.structure or call.program.signature.results)
