@@ -3,7 +3,7 @@
 The function is `tanh(x @ w)` on two 8×8 float32 arrays, differentiated by both. Every rival is
 given the same dense cotangent, and its gradients are checked before it is timed. The hand-written
 `autograd.Function` jits both passes and uses `from_dlpack` both ways. The hand-written `custom_vjp`
-makes one `pure_callback` for each pass, and like dlbridge runs forward again in the second.
+makes one `pure_callback` for each pass, and runs forward again in the second.
 
 At 16 MB the function is `tanh(x)`, and the note lists the copies that `dl.audit` saw. The notes on
 memory give the growth of the resident set over 10,000 steps.

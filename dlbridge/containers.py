@@ -11,6 +11,7 @@ import dataclasses
 import warnings
 from collections import ChainMap, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 from dlbridge import _capsule
@@ -63,6 +64,19 @@ class _Kept:
         return hash(tuple(self.values))
 
 
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(_is_constant(item) for item in value)
+    return isinstance(value, (*NEVER_ARRAYS, Enum))
+
+
+def _keep(values: dict[str, Any]) -> _Kept | tuple[Any, ...] | None:
+    """As pairs where they can be, since torch.compile takes only those for a constant."""
+    if all(_is_constant(value) for value in values.values()):
+        return tuple(values.items()) or None
+    return _Kept(values)
+
+
 def _slot_names(kind: type) -> tuple[str, ...]:
     names = []
     for base in kind.__mro__:
@@ -102,7 +116,7 @@ def _object(x: Any, storage: str, keys: Any, items: list[Any], attributes: dict[
             names.append(name)
         else:
             kept[name] = value
-    detail = type(x), storage, keys, tuple(names), tuple(aliases), _Kept(kept) if kept else None
+    detail = type(x), storage, keys, tuple(names), tuple(aliases), _keep(kept)
     return "object", detail, items + [attributes[name] for name in names]
 
 
@@ -131,8 +145,10 @@ def _dict_subclass(x: Any) -> Node:
 
 
 def _sequence_subclass(x: Any) -> Node:
-    kind, attributes = type(x), _attributes(x)
-    keys = tuple(range(len(x)))
+    kind = type(x)
+    if hasattr(kind, "n_sequence_fields"):
+        return "sequence", kind, x  # a named tuple written in C, such as what torch.max returns
+    attributes, keys = _attributes(x), tuple(range(len(x)))
     if isinstance(x, deque):
         return _object(x, "deque", keys, list(x), {"maxlen": x.maxlen, **attributes})
     if isinstance(x, list):
@@ -144,7 +160,7 @@ def _sequence_subclass(x: Any) -> Node:
             else ("namedtuple", kind, x)
         )
     if not hasattr(x, "__dict__") and "__slots__" not in kind.__dict__:
-        return "sequence", kind, x  # written in C, such as what torch.max returns
+        return "sequence", kind, x  # written in C
     return _object(x, "tuple", keys, list(x), attributes)
 
 
@@ -251,12 +267,17 @@ def _holding(kind: Any, storage: str, keys: Any, items: list[Any], state: dict[s
     """An instance with its items, and none of its attributes yet."""
     if storage == "tuple":
         return tuple.__new__(kind, items)
+    if kind is deque:
+        return deque(items, state.pop("maxlen"))
     if storage in ("list", "deque"):
         base: Any = list if storage == "list" else deque
         result = base.__new__(kind)
         if base is deque:
             deque.__init__(result, (), state.pop("maxlen"))
-        base.extend(result, items)
+        if kind.extend is base.extend:  # torch.compile traces only this spelling
+            result.extend(items)
+        else:
+            base.extend(result, items)
         return result
     if kind is OrderedDict:  # such as a state_dict, for which the loop below is slow
         return OrderedDict(zip(keys, items, strict=True))
@@ -279,7 +300,7 @@ def _holding(kind: Any, storage: str, keys: Any, items: list[Any], state: dict[s
 def _build_object(detail: Any, values: list[Any]) -> Any:
     kind, storage, keys, names, aliases, kept = detail
     items = values[: len(keys)]
-    state = dict(kept.values) if kept else {}
+    state = dict(kept.values if isinstance(kept, _Kept) else kept or ())
     state.update(zip(names, values[len(keys) :], strict=True))
     for name, place in aliases:
         state[name] = items[place]

@@ -247,7 +247,9 @@ def test_keras_on_tensorflow():
 
 
 def test_keras_on_jax():
-    run_python(KERAS, env={"KERAS_BACKEND": "jax"})
+    without_tensorflow = "\n    import sys; sys.modules['tensorflow'] = None"  # slow to import
+    settings = {"KERAS_BACKEND": "jax", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    run_python(without_tensorflow + KERAS, env=settings)
 
 
 class TorchLayer(keras.Layer):
