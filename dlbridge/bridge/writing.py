@@ -40,6 +40,18 @@ def _check_shapes(destination: tuple[int, ...], source: tuple[int, ...]) -> None
         )
 
 
+def _check_units(destination: Any, source: Any) -> None:
+    """astropy and pint name a quantity's unit so. Only the numbers are copied."""
+    for name in ("unit", "units"):
+        if hasattr(type(destination), name) and hasattr(type(source), name):
+            ours, theirs = getattr(destination, name), getattr(source, name)
+            if ours is not None and theirs is not None and ours != theirs:
+                raise ArgumentError(
+                    f"cannot fill an array in {ours} from one in {theirs}. Convert the source to "
+                    f"{ours} first."
+                )
+
+
 def _writable(destination: Any, view: Tensor | Chunks, ours: Framework) -> Tensor:
     if isinstance(view, Chunks) or view.readonly or view._traits & _capsule.TRAIT_PRODUCER_COPIED:
         raise ReadOnlyError(
@@ -82,6 +94,7 @@ def copy_into(destination: Any, source: Any) -> None:
     framework = framework_of(type(destination))
     consumer = Consumer((framework or ours).core, keeps=False)
     values = _read_one(source, consumer)
+    _check_units(destination, source)
     if framework is not None and framework.assign is not None:
         _check_shapes(tuple(destination.shape), values.shape)
         given = values if isinstance(values, Tensor) else source

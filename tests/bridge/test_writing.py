@@ -105,3 +105,16 @@ def test_shares_memory_compares_only_the_chunks_that_meet(monkeypatch):
     assert not dl.shares_memory(even, odd)
     assert dl.shares_memory(even, pa.chunked_array([*odd.chunks, chunks[-2]]))
     assert len(compared) == 1
+
+
+@pytest.mark.parametrize("name", ["unit", "units"])
+def test_numbers_in_one_unit_do_not_fill_a_quantity_in_another(name):
+    def quantity(value, unit):
+        return np.full(2, value).view(type("Quantity", (np.ndarray,), {name: unit}))
+
+    distance = quantity(1.0, "km")
+    with pytest.raises(ValueError, match="in km from one in m"):
+        dl.copy_into(distance, quantity(2.0, "m"))
+    assert distance.tolist() == [1, 1]
+    dl.copy_into(distance, quantity(3.0, "km"))
+    assert distance.tolist() == [3, 3]
