@@ -2,15 +2,17 @@
 
 Every walk over nested arguments uses these rules: the crossing loop in C, and `trees.py`. No
 constructor, `__copy__` or `__setitem__` of the user's runs, since they may check or convert the
-values, or change the source. torch.compile traces this file, so it keeps to plain Python.
+values, or change the source. (`_by_copying` is the exception.) torch.compile traces this file,
+so it keeps to plain Python.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import warnings
-from collections import ChainMap, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -25,7 +27,9 @@ and details, so those that were released keep their meaning."""
 NEVER_ARRAYS = (str, bytes, int, float, complex, type(None), type)
 """Whatever protocols they have. NumPy's scalars derive from some, and are told apart earlier."""
 BUILT_IN_CONTAINERS = (dict, list, tuple, deque)
-_ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
+ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
+_PLAIN = frozenset({str, bytes, bool, int, float, type(None)})
+_SEARCH_DEPTH = 16
 
 
 class Columns(dict[Any, Any]):
@@ -37,7 +41,7 @@ map_leaves = _capsule.map_leaves
 
 
 def has_array_protocol(kind: type) -> bool:
-    return any(hasattr(kind, name) for name in _ARRAY_PROTOCOLS)
+    return any(hasattr(kind, name) for name in ARRAY_PROTOCOLS)
 
 
 def is_array_like(x: Any) -> bool:
@@ -87,22 +91,61 @@ def _slot_names(kind: type) -> tuple[str, ...]:
     return tuple([name for name in names if name not in ("__dict__", "__weakref__")])
 
 
+def _hides_its_dict(kind: type) -> bool:
+    """Behind a property that shows something else, as Munch does."""
+    for base in kind.__mro__:
+        if "__dict__" in base.__dict__:
+            return type(base.__dict__["__dict__"]) is property and kind.__dictoffset__ != 0
+    return False
+
+
 _slot_names._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as `is_imported` is
+_hides_its_dict._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _instance_dict(x: Any) -> dict[str, Any]:
+    return _capsule.instance_dict(x) if _hides_its_dict(type(x)) else getattr(x, "__dict__", {})
 
 
 def _attributes(x: Any) -> dict[str, Any]:
-    found = dict(getattr(x, "__dict__", {}))
+    found = dict(_instance_dict(x))
     for name in _slot_names(type(x)):
         if hasattr(x, name):
             found[name] = getattr(x, name)
     return found
 
 
-def _holds_array(value: Any) -> bool:
-    """Looks one level down, since an attribute may also point back to a parent."""
-    if type(value) in (dict, list, tuple):
-        return any(map(is_array_like, value.values() if type(value) is dict else value))
-    return is_array_like(value)
+def _contents(x: Any) -> Iterable[Any]:
+    """The items and attributes of the containers that can be read with no code of the user's."""
+    kind = type(x)
+    if issubclass(kind, dict):
+        return [*dict.values(x), *_attributes(x).values()]
+    if issubclass(kind, BUILT_IN_CONTAINERS):
+        return x if kind is list or kind is tuple else [*x, *_attributes(x).values()]
+    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, (UserDict, UserList))
+    return _attributes(x).values() if is_record else ()
+
+
+def _holds_array(value: Any, owner: Any) -> bool:
+    """False for what leads back to its owner, or goes on and on: a link to a parent, for one."""
+    if type(value) in _PLAIN:
+        return False
+    found, level = False, [value]
+    for _ in range(_SEARCH_DEPTH):
+        below: list[Any] = []
+        for each in level:
+            if type(each) is dict:
+                below.extend(each.values())
+            elif each is owner:
+                return False
+            elif is_array_like(each):
+                found = True
+            else:
+                below.extend(_contents(each))
+        level = list({id(each): each for each in below if type(each) not in _PLAIN}.values())
+        if not level:
+            return found
+    return False
 
 
 def _object(x: Any, storage: str, keys: Any, items: list[Any], attributes: dict[str, Any]) -> Node:
@@ -112,7 +155,7 @@ def _object(x: Any, storage: str, keys: Any, items: list[Any], attributes: dict[
     for name, value in attributes.items():
         if name in keys and items[keys.index(name)] is value:
             aliases.append((name, keys.index(name)))
-        elif _holds_array(value):
+        elif _holds_array(value, x):
             names.append(name)
         else:
             kept[name] = value
@@ -120,21 +163,50 @@ def _object(x: Any, storage: str, keys: Any, items: list[Any], attributes: dict[
     return "object", detail, items + [attributes[name] for name in names]
 
 
-def _plain_dict(x: Any) -> Node:
+def _plain_dict(x: Any) -> Node | None:
+    """For a mapping that cannot keep its type. One with a `__copy__`, such as a FITS header, or
+    with repeated keys, is more than its items, and is left whole unless it holds an array."""
+    pairs = list(x.items())
+    keys, values = tuple([key for key, _ in pairs]), [value for _, value in pairs]
+    repeats = len(set(keys)) < len(keys)
+    is_more = repeats or (isinstance(x, MutableMapping) and hasattr(type(x), "__copy__"))
+    if is_more and not any(isinstance(each, Mapping) or _holds_array(each, x) for each in values):
+        return None
+    if repeats:
+        raise ValueError("a key occurs twice, and a dict would keep one of its values")
+    return "mapping", (dict, keys), values
+
+
+def _tied_to(attributes: dict[str, Any]) -> list[Any]:
+    return [value.__self__ for value in attributes.values() if hasattr(value, "__self__")]
+
+
+def _by_copying(x: Any) -> Node | None:
+    """For a dict whose attributes are tied to one another, as a SortedDict's are. Only its class
+    knows how to make another."""
     keys = tuple(x.keys())
-    return "mapping", (dict, keys), [x[key] for key in keys]
+    blank = copy.copy(x) if hasattr(type(x), "__copy__") else x
+    if any(a is b for a in _tied_to(_attributes(blank)) for b in _tied_to(_attributes(x))):
+        return _plain_dict(x)  # a write to such a copy would reach the source
+    try:
+        for key in keys:
+            blank[key] = None
+    except Exception:  # it is frozen, or checks its values
+        return _plain_dict(x)
+    return "copy", (type(x), keys, _Kept({"blank": blank})), [x[key] for key in keys]
 
 
-def _dict_subclass(x: Any) -> Node:
+def _dict_subclass(x: Any) -> Node | None:
     attributes = _attributes(x)
     if type(x) is OrderedDict and not attributes:
         return "mapping", (OrderedDict, tuple(x)), x.values()
-    is_tied_to_more = any(hasattr(value, "__self__") for value in attributes.values())
-    if len(x) != dict.__len__(x) or is_tied_to_more:
+    if len(x) != dict.__len__(x):
         return _plain_dict(x)
+    if _tied_to(attributes):
+        return _by_copying(x)
     base: Any = OrderedDict if isinstance(x, OrderedDict) else dict
     storage = base.__name__
-    if getattr(x, "__dict__", None) is x:
+    if _instance_dict(x) is x:
         storage, attributes = "own dict", {}
     if isinstance(x, defaultdict):
         attributes["default_factory"] = x.default_factory
@@ -236,8 +308,10 @@ def take_apart(x: Any) -> Node | None:
         return "sequence", kind, x
     if kind is dict:
         return "mapping", (kind, tuple(x)), x.values()
-    if isinstance(x, NEVER_ARRAYS) or is_array_like(x):
+    if isinstance(x, (*NEVER_ARRAYS, Enum)) or is_array_like(x):
         return None
+    if isinstance(x, BUILT_IN_CONTAINERS) and not issubclass(kind, BUILT_IN_CONTAINERS):  # a proxy
+        return _plain_dict(x) if isinstance(x, dict) else ("sequence", list, list(x))
     if isinstance(x, dict):
         return _dict_subclass(x)
     if isinstance(x, (tuple, list, deque)):
@@ -259,7 +333,7 @@ def take_apart(x: Any) -> Node | None:
     if isinstance(x, Sequence) and not isinstance(x, (range, bytearray, memoryview)):
         if node := _wrapper(x) or _registered(x):
             return node
-        return ("sequence", list, list(x)) if any(map(_holds_array, x)) else None
+        return ("sequence", list, list(x)) if any(_holds_array(item, x) for item in x) else None
     return _registered(x)
 
 
@@ -310,7 +384,10 @@ def _build_object(detail: Any, values: list[Any]) -> Any:
         is_mapping = issubclass(kind, Mapping) or storage == "attributes"
         return dict(zip(keys, items, strict=True)) if is_mapping else items
     for name, value in state.items():
-        object.__setattr__(result, name, value)
+        if isinstance(getattr(kind, name, None), property) and kind.__dictoffset__:
+            _instance_dict(result)[name] = value
+        else:
+            object.__setattr__(result, name, value)
     return result
 
 
@@ -346,6 +423,11 @@ def put_together(tag: str, detail: Any, values: list[Any]) -> Any:
     kind, items = detail[0], dict(zip(detail[1], values, strict=True))
     if tag == "tensordict":
         return _build_tensordict(kind, items, detail[2])
+    if tag == "copy":
+        result = copy.copy(detail[2].values["blank"])
+        for key, value in items.items():
+            result[key] = value
+        return result
     if tag == "dataclass":
         result = object.__new__(kind)
         for name, value in items.items():
@@ -359,7 +441,7 @@ def put_together(tag: str, detail: Any, values: list[Any]) -> Any:
 
 def steps(tag: str, detail: Any, count: int) -> Sequence[Any]:
     """The key, field name or position of each child."""
-    if tag in ("mapping", "dataclass", "tensordict"):
+    if tag in ("mapping", "dataclass", "tensordict", "copy"):
         keys: Sequence[Any] = detail[1]
         return keys
     if tag == "object":

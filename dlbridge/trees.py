@@ -45,7 +45,7 @@ def flatten(x: Any, is_leaf: Callable[[Any], object] | None, leaves: list[Any]) 
     elif kind is Tensor if is_leaf is None else is_leaf(x):
         leaves.append(x)
         return LEAF
-    elif (node := None if isinstance(x, Enum) else take_apart(x)) is not None:
+    elif (node := take_apart(x)) is not None:
         tag, detail, children = node
     elif is_leaf is None:
         leaves.append(x)

@@ -89,20 +89,35 @@ static PyObject *walk_once(Walk *walk, PyObject *x, const Place *place) {
     return items;
 }
 
-PyObject *walk_other(Walk *walk, PyObject *x, const Place *place) {
+static bool is_same_tuple(PyObject *x, PyObject *list) {
+    bool same = PyTuple_Check(x) && PyTuple_GET_SIZE(x) == PyList_GET_SIZE(list);
+    for (Py_ssize_t i = 0; same && i < PyList_GET_SIZE(list); i++)
+        same = PyTuple_GET_ITEM(x, i) == PyList_GET_ITEM(list, i);
+    return same;
+}
+
+/* A tuple in which nothing changes is kept: one such as `os.stat_result` has more than its items.
+ */
+static PyObject *walk_node(Walk *walk, PyObject *x, PyObject *node, const Place *place) {
+    PyObject *tag, *detail, *children;
+    if (!PyArg_ParseTuple(node, "OOO", &tag, &detail, &children))
+        return NULL;
     if (is_too_deep(place))
         return refuse(walk, TOO_DEEP, place);
-    PyObject *node = PyObject_CallOneArg(hooks.take_apart, x), *tag, *detail, *children;
-    PyObject *result = NULL;
-    if (node == Py_None) {
-        result = Py_NewRef(x);
-    } else if (node && PyArg_ParseTuple(node, "OOO", &tag, &detail, &children) &&
-               (result = walk_items(walk, PySequence_List(children), node, place))) {
-        Py_SETREF(result,
-                  PyObject_CallFunctionObjArgs(hooks.put_together, tag, detail, result, NULL));
-    }
-    Py_XDECREF(node);
-    return result;
+    PyObject *items = walk_items(walk, PySequence_List(children), node, place);
+    if (items)
+        Py_SETREF(items,
+                  is_same_tuple(x, items)
+                      ? Py_NewRef(x)
+                      : PyObject_CallFunctionObjArgs(hooks.put_together, tag, detail, items, NULL));
+    return items;
+}
+
+PyObject *walk_other(Walk *walk, PyObject *x, const Place *place) {
+    PyObject *node = PyObject_CallOneArg(hooks.take_apart, x);
+    if (node)
+        Py_SETREF(node, node == Py_None ? Py_NewRef(x) : walk_node(walk, x, node, place));
+    return node;
 }
 
 /* The entry for an object, or the empty one where it belongs. */
@@ -170,9 +185,12 @@ typedef struct {
 } Mapping;
 
 static PyObject *apply(Walk *walk, PyObject *x, const Place *place) {
-    PyObject *result = walk_other(walk, x, place);
-    if (result != x)
+    PyObject *result = PyObject_CallOneArg(hooks.take_apart, x);
+    if (result != Py_None) {
+        if (result)
+            Py_SETREF(result, walk_node(walk, x, result, place));
         return result;
+    }
     PyObject *path = place_text(place);
     Py_SETREF(result, path
                           ? PyObject_CallFunctionObjArgs(((Mapping *)walk)->function, x, path, NULL)
@@ -193,7 +211,12 @@ static PyObject *map_leaves(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *instance_dict(PyObject *Py_UNUSED(module), PyObject *x) {
+    return PyObject_GenericGetDict(x, NULL);
+}
+
 static PyMethodDef functions[] = {
+    {"instance_dict", instance_dict, METH_O, NULL},
     {"map_leaves", map_leaves, METH_VARARGS, NULL},
     {0},
 };

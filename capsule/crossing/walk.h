@@ -1,5 +1,5 @@
 /* The walk over containers. Exact dicts, lists and tuples are taken apart here, and any other by
- * dlbridge/trees.py. A container or an array that occurs twice is visited once. */
+ * dlbridge/containers.py. A container or an array that occurs twice is visited once. */
 #ifndef DLBRIDGE_WALK_H
 #define DLBRIDGE_WALK_H
 
@@ -9,7 +9,7 @@
 typedef struct Place {
     const struct Place *parent;
     PyObject *key;  /* in an exact dict; or null */
-    PyObject *node; /* what `trees.take_apart` made of any other container; or null */
+    PyObject *node; /* what `take_apart` made of any other container; or null */
     Py_ssize_t index;
 } Place;
 

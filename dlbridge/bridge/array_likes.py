@@ -18,7 +18,8 @@ from dlbridge.tensors import add_traits
 
 
 def refuse_if_masked(x: Any) -> None:
-    if is_masked(type(x)) and getattr(x, "mask", True) is not None:
+    """netCDF's `mask` is a switch. While it is off, values are read with no mask."""
+    if is_masked(type(x)) and (mask := getattr(x, "mask", True)) is not None and mask is not False:
         raise masked_error()
 
 
@@ -86,6 +87,7 @@ def read_if_numbers(x: Any) -> Tensor | None:
         return None
     if not isinstance(array, np.ndarray) or array.dtype.kind in "OSUTMm" or array.dtype.names:
         return None
+    refuse_if_masked(x)
     tensor = _as_tensor(array)
     is_lent = tensor.data_ptr == _as_tensor(x.__array__()).data_ptr
     return tensor if is_lent else add_traits(tensor, _capsule.TRAITS_COPIED)

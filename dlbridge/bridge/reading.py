@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge.array_likes import read_array_like, read_if_numbers, refuse_if_masked
 from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
-from dlbridge.containers import NEVER_ARRAYS, is_array_like, take_apart
+from dlbridge.containers import ARRAY_PROTOCOLS, NEVER_ARRAYS, is_array_like, take_apart
 from dlbridge.errors import BridgeError, NotAnArrayError, UnsupportedError, blamed, type_name
 from dlbridge.frameworks import Consumer, Reading, framework_of, parts, read_arrow
 from dlbridge.frameworks.base import Composite, Ragged
+from dlbridge.frameworks.numpy import is_masked
 from dlbridge.tensors import add_traits, as_immutable
 
 
@@ -33,6 +34,10 @@ def _has_buffer(x: Any) -> bool:
     return True
 
 
+def _is_array(x: Any) -> bool:
+    return is_array_like(x) or _has_buffer(x) or any(hasattr(x, name) for name in ARRAY_PROTOCOLS)
+
+
 def _is_sparse(x: object) -> bool:
     return hasattr(x, "nnz") or "Sparse" in type(x).__name__
 
@@ -41,7 +46,8 @@ def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
     """Tries the protocols in the order in which they say the most about the memory."""
     if is_capsule(x):
         return consumer.hand_over(_capsule.read_capsule(x, consumer.consume))
-    refuse_if_masked(x)
+    if is_masked(type(x)) and _is_array(x):  # astropy's times have a mask too
+        refuse_if_masked(x)
     if hasattr(x, "__dlpack__"):
         return consumer.read(x)
     if _has_buffer(x):
@@ -64,6 +70,14 @@ def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
     return read_if_numbers(x) if hasattr(x, "__array__") and take_apart(x) is None else None
 
 
+def _behind_proxy(x: Any) -> Any:
+    """The array that `x` poses as, or None. Its framework knows what an export would leave out."""
+    if x.__class__ is type(x):
+        return None
+    array = getattr(getattr(x, "__dlpack__", None), "__self__", None)
+    return array if type(array) is x.__class__ else None
+
+
 def _read_in_python(x: Any, consumer: Consumer) -> Reading | Composite | None:
     if isinstance(x, str | bytes):
         return None
@@ -74,6 +88,8 @@ def _read_in_python(x: Any, consumer: Consumer) -> Reading | Composite | None:
         if owner := parts.owner_of(type(x)):
             return parts.take_apart(owner, x)
         try:
+            if (array := _behind_proxy(x)) is not None:
+                return read_any(array, consumer._replace(keeps=consumer.consume))
             return None if isinstance(x, NEVER_ARRAYS) else _read_by_protocol(x, consumer)
         except BridgeError:
             raise
@@ -130,6 +146,8 @@ def not_an_array(function: str, x: object) -> NotAnArrayError:
         advice = f"The array comes first, and then the target: dl.{function}(x, 'torch')"
     elif not isinstance(x, type) and callable(getattr(x, "state_dict", None)):
         advice = "Pass its state_dict(), or use dl.as_function to call it from another framework"
+    elif not isinstance(x, (type, Mapping)) and hasattr(x, "keys") and hasattr(x, "__getitem__"):
+        advice = "It is no collections.abc.Mapping, so it was not searched. Pass dict(x)"
     elif not isinstance(x, (*NEVER_ARRAYS, Collection)) and not hasattr(x, "__array__"):
         advice = "Arrays are found by themselves, and in dicts, lists, tuples and dataclasses"
     return NotAnArrayError(f"{function}() found no array in this {type_name(x)}. {advice}.")

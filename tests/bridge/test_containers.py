@@ -1,9 +1,14 @@
 import collections
 import dataclasses
+import enum
+import os
+import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
+from sortedcontainers import SortedDict, SortedKeyList
 
 import dlbridge as dl
 
@@ -149,7 +154,48 @@ torch.utils._pytree.register_pytree_node(
     Registered, lambda node: ([node.x], None), lambda children, _: Registered(*children)
 )
 
+
+class ShowsItems(dict):
+    """As Munch does it."""
+
+    __dict__ = property(lambda self: dict(self))
+
+    def __init__(self, default, **items):
+        super().__init__(**items)
+        self.default = default
+
+    def __getattr__(self, name):
+        if name.startswith("_") or name == "shape":
+            raise AttributeError(name)
+        return self.get(name, object.__getattribute__(self, "default"))
+
+
+class Result(collections.namedtuple("Result", "statistic")):
+    """As SciPy's results do it."""
+
+    extra = property(lambda self: vars(self)["extra"])
+
+
+def result_with(extra):
+    result = Result(None)
+    vars(result)["extra"] = extra
+    return result
+
+
+def with_attribute(value):
+    container = type("Sample", (dict,), {})()
+    container.extra = value
+    return container
+
+
 CONTAINERS = {
+    "a dict that hides its __dict__": (lambda x: ShowsItems(None, x=x), lambda c: c.x),
+    "an attribute behind a property": (result_with, lambda c: c.extra),
+    "a SortedDict": (lambda x: SortedDict(x=x, a=None), lambda c: c.peekitem()[1]),
+    "a deep attribute": (
+        lambda x: with_attribute({"a": [SelfCopying(x)]}),
+        lambda c: c.extra["a"][0].x,
+    ),
     "a dict that is its own __dict__": (lambda x: AttributeDict(x=x), lambda c: c.x),
     "an immutable dict": (lambda x: Settings("run", x=x), lambda c: c["x"]),
     "an attribute that repeats an item": (lambda x: Settings("run", x=x), lambda c: c.x),
@@ -222,3 +268,99 @@ def test_a_masked_array_of_any_library_is_refused(protocol):
     masked = type("Masked", (), {**members, "mask": property(lambda self: a > 0)})()
     with pytest.raises(dl.BridgeError, match="mask would be lost"):
         dl.to([masked], "torch")
+
+
+def test_a_dict_that_hides_its_attributes_gets_no_stale_ones():
+    result = dl.to(ShowsItems("none", x=np.ones(1)), "torch")
+    result["x"] = 5
+    assert (result.x, result.missing) == (5, "none")
+
+
+def test_a_sorted_dict_keeps_its_order_and_is_independent():
+    source = SortedDict(lambda key: -key, {1: np.ones(1), 3: np.ones(3)})
+    result = dl.to(source, "torch")
+    result[2] = None
+    assert list(result) == [3, 2, 1] and list(source) == [3, 1] and len(result[3]) == 3
+
+
+def test_a_copy_that_is_tied_to_its_source_is_not_written_to():
+    class Mirrored(dict):
+        def __setitem__(self, key, value):
+            self.write(key, value)
+
+        def __copy__(self):
+            other = Mirrored(self)
+            other.write = self.write
+            return other
+
+    source, mirror = Mirrored(x=np.ones(1)), {}
+    source.write = mirror.__setitem__
+    assert torch.is_tensor(dl.to(source, "torch")["x"]) and not mirror
+
+
+def test_links_among_attributes_are_no_cycle():
+    first, second = with_attribute(None), with_attribute(None)
+    first["x"], second["x"] = np.ones(1), np.ones(2)
+    first.extra, second.extra = [second], [first]
+    assert [len(each["x"]) for each in dl.to([first, second], "torch")] == [1, 2]
+
+
+def test_a_sequence_of_records_is_searched():
+    rows = SortedKeyList([SelfCopying(np.ones(1))], key=id)
+    assert torch.is_tensor(dl.to(rows, "torch")[0].x)
+
+
+class Fields(collections.abc.MutableMapping):
+    """A key may occur twice, as in the headers of HTTP or FITS."""
+
+    __setitem__ = __delitem__ = None
+
+    def __init__(self, *pairs):
+        self.pairs = pairs
+
+    def __getitem__(self, key):
+        return dict(self.pairs)[key]
+
+    def __iter__(self):
+        return (key for key, _ in self.pairs)
+
+    def __len__(self):
+        return len(self.pairs)
+
+
+def test_what_has_no_array_and_is_more_than_its_items_passes_whole():
+    size = enum.Enum("Size", {"small": (1, 2)}, type=tuple).small
+    header = type("Header", (Fields,), {"__copy__": None})(("a", 1))
+    values = [os.stat("."), sys.version_info, size, header, Fields(("a", 1), ("a", 2))]
+    result, _ = dl.to([values, np.ones(1)], "torch")
+    assert all(new is old for new, old in zip(result, values, strict=True))
+
+
+def test_no_array_is_lost_to_a_repeated_key():
+    with pytest.raises(dl.BridgeError, match="a key occurs twice"):
+        dl.to(Fields(("a", np.ones(1)), ("a", np.ones(2))), "torch")
+
+
+def test_a_proxy_stands_for_its_object():
+    masked, negated = np.ma.array([1, 2], mask=[0, 1]), torch.tensor([1j]).conj().imag
+    container = AttributeDict(x=negated)
+    assert dl.to(weakref.proxy(container), "numpy")["x"].tolist() == [-1]
+    assert dl.to(weakref.proxy(negated), "numpy").tolist() == [-1]
+    with pytest.raises(dl.BridgeError, match="mask would be lost"):
+        dl.to(weakref.proxy(masked), "torch")
+
+
+def test_a_mask_counts_only_on_an_array_and_only_if_it_is_on():
+    a = np.ones(2)
+    times = type("Times", (), {"mask": a > 0, "shape": a.shape})()
+    members = {"__array__": a.__array__, "shape": a.shape, "dtype": a.dtype, "mask": False}
+    passed, read = dl.to([times, type("Variable", (), members)()], "torch")
+    assert passed is times and read.tolist() == [1, 1]
+
+
+def test_what_only_looks_like_a_mapping_is_told_the_way_out():
+    members = {"keys": lambda self: ["x"], "__getitem__": lambda self, key: np.ones(1)}
+    graph = type("Graph", (), members)()
+    with pytest.raises(dl.BridgeError, match=r"Pass dict\(x\)"):
+        dl.to(graph, "torch")
+    assert torch.is_tensor(dl.to(dict(graph), "torch")["x"])
