@@ -29,6 +29,7 @@ NEVER_ARRAYS = (str, bytes, int, float, complex, type(None), type)
 BUILT_IN_CONTAINERS = (dict, list, tuple, deque)
 ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 _PLAIN = frozenset({str, bytes, bool, int, float, type(None)})
+_VALUES = (*NEVER_ARRAYS, Enum)
 _SEARCH_DEPTH = 16
 
 
@@ -71,7 +72,7 @@ class _Kept:
 def _is_constant(value: Any) -> bool:
     if type(value) is tuple:
         return all(_is_constant(item) for item in value)
-    return isinstance(value, (*NEVER_ARRAYS, Enum))
+    return isinstance(value, _VALUES)
 
 
 def _keep(values: dict[str, Any]) -> _Kept | tuple[Any, ...] | None:
@@ -220,17 +221,17 @@ def _sequence_subclass(x: Any) -> Node:
     kind = type(x)
     if hasattr(kind, "n_sequence_fields"):
         return "sequence", kind, x  # a named tuple written in C, such as what torch.max returns
-    attributes, keys = _attributes(x), tuple(range(len(x)))
+    is_named = isinstance(x, tuple) and hasattr(x, "_fields") and hasattr(x, "_make")
+    attributes = _attributes(x) if not is_named or hasattr(x, "__dict__") else {}
+    if is_named and not attributes:
+        return "namedtuple", kind, x
+    keys = tuple(range(len(x)))
     if isinstance(x, deque):
         return _object(x, "deque", keys, list(x), {"maxlen": x.maxlen, **attributes})
     if isinstance(x, list):
         return _object(x, "list", keys, list(x), attributes)
-    if hasattr(x, "_fields") and hasattr(x, "_make"):
-        return (
-            _object(x, "tuple", x._fields, list(x), attributes)
-            if attributes
-            else ("namedtuple", kind, x)
-        )
+    if is_named:
+        return _object(x, "tuple", x._fields, list(x), attributes)
     if not hasattr(x, "__dict__") and "__slots__" not in kind.__dict__:
         return "sequence", kind, x  # written in C
     return _object(x, "tuple", keys, list(x), attributes)
@@ -308,7 +309,7 @@ def take_apart(x: Any) -> Node | None:
         return "sequence", kind, x
     if kind is dict:
         return "mapping", (kind, tuple(x)), x.values()
-    if isinstance(x, (*NEVER_ARRAYS, Enum)) or is_array_like(x):
+    if isinstance(x, _VALUES) or is_array_like(x):
         return None
     if isinstance(x, BUILT_IN_CONTAINERS) and not issubclass(kind, BUILT_IN_CONTAINERS):  # a proxy
         return _plain_dict(x) if isinstance(x, dict) else ("sequence", list, list(x))

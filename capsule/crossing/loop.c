@@ -210,7 +210,9 @@ static PyObject *cross_array(Loop *loop, Leaf *leaf) {
     loop->arrays++;
     if (decide(loop->call, leaf) < 0)
         return NULL;
-    bool may_be_tied = leaf->place && leaf->verdict.reasons && !leaf->chunks && !leaf->in_graph &&
+    /* An object of an unknown library may put each of its values in one buffer as it is read. */
+    bool is_known = leaf->place && (leaf->source->trusted || leaf->source->home != Py_None);
+    bool may_be_tied = is_known && leaf->verdict.reasons && !leaf->chunks && !leaf->in_graph &&
                        leaf->manager->size > 0 && !(leaf->manager->traits & TRAIT_PRODUCER_COPIED);
     return may_be_tied ? copy_view_once(loop, leaf) : carry_out(loop, leaf);
 }
@@ -249,7 +251,9 @@ static PyObject *cross_table(Loop *loop, const Leaf *leaf, PyObject *columns) {
                             "this %s is a table, not one array. Pass one column, or get a dict of "
                             "them with dl.to(x, 'dlbridge').",
                             Py_TYPE(leaf->x)->tp_name);
-    if (leaf->at_home && !asks_for_change(&loop->call->request) && loop->call->stream == Py_None)
+    const Request *request = &loop->call->request;
+    bool moves = request->has_device && request->device.device_type != kDLCPU;
+    if (leaf->at_home && !asks_for_change(request) && !moves && loop->call->stream == Py_None)
         return leave_at_home(loop, leaf->x);
     return walk_tree(&loop->walk, columns, leaf->place);
 }

@@ -364,3 +364,18 @@ def test_what_only_looks_like_a_mapping_is_told_the_way_out():
     with pytest.raises(dl.BridgeError, match=r"Pass dict\(x\)"):
         dl.to(graph, "torch")
     assert torch.is_tensor(dl.to(dict(graph), "torch")["x"])
+
+
+def test_objects_that_are_read_into_one_buffer_are_not_taken_for_one_view():
+    buffer = np.zeros(2)
+
+    class Frame:
+        def __init__(self, value):
+            self.value = value
+
+        def __array__(self, dtype=None, copy=None):
+            buffer[:] = self.value
+            return buffer
+
+    frames = dl.to([Frame(1), Frame(2)], "torch", copy=True)
+    assert [frame.tolist() for frame in frames] == [[1, 1], [2, 2]]

@@ -75,6 +75,13 @@ def test_a_table_gives_a_dict(make):
     assert result["y"].tolist() == [True, False]
 
 
+def test_a_table_is_not_left_on_the_host_when_a_device_is_asked_for():
+    table = pa.table({"x": [1]})
+    assert dl.to(table, "pyarrow", device="cpu") is table
+    with pytest.raises(dl.BridgeError, match="no arrays on cuda:0"):
+        dl.to(table, "pyarrow", device="cuda:0")
+
+
 def test_series_are_shared():
     plain, nullable = pd.Series([1, 2]), pd.Series([1, 2], dtype="Int64")
     for series in (plain, plain.array, nullable, nullable.array, pl.Series([1, 2])):
