@@ -22,7 +22,7 @@
 struct Driver driver;
 
 static enum { UNTRIED, ABSENT, PRESENT } _Atomic state;
-static atomic_bool forked;
+static atomic_bool has_begun, forked;
 static char absence[FAULT_LENGTH]; /* why the state is ABSENT */
 static int device_count;
 static struct {
@@ -84,6 +84,7 @@ void cuda_at_exit(void (*last_words)(void)) {
 
 bool cuda_is_present(void) {
     if (state == UNTRIED) {
+        has_begun = true;
         Py_BEGIN_ALLOW_THREADS /* starting the driver can take a second */
         PyThread_acquire_lock(starting, WAIT_LOCK);
         if (state == UNTRIED)
@@ -222,7 +223,10 @@ static PyObject *cuda_locate(PyObject *Py_UNUSED(module), PyObject *number) {
 
 #ifndef _WIN32
 static void note_fork(void) {
-    forked = forked || state == PRESENT;
+    bool was_starting = has_begun && state == UNTRIED; /* on a thread that the child lacks */
+    forked = forked || was_starting || state == PRESENT;
+    if (was_starting)
+        state = ABSENT;
 }
 #endif
 

@@ -304,3 +304,23 @@ def test_no_driver(tmp_path):
     (tmp_path / "libcuda.so.1").write_text("the loader stops at this file, and cannot load it")
     printed = run_python(NO_CUDA, env={"LD_LIBRARY_PATH": str(tmp_path)})
     assert printed.count("there is no NVIDIA driver") == 3
+
+
+def test_a_child_forked_while_the_driver_starts_does_not_hang():
+    code = """if True:
+        import os, signal, threading, time, dlbridge as dl
+        starter = threading.Thread(target=dl.Stream)
+        starter.start()
+        while "libcuda" not in open("/proc/self/maps").read():
+            time.sleep(0.001)
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            try:
+                dl.Stream()
+            except dl.BridgeError as error:
+                os._exit("forked" not in str(error))
+            os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    slow = environment(STAND_IN_SLOW_START="1")
+    assert subprocess.run([sys.executable, "-c", code], env=slow, cwd=ROOT).returncode == 0

@@ -47,6 +47,8 @@ int cuInit(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (getenv("STAND_IN_NO_DEVICE") || flags)
         return NO_DEVICE;
+    if (getenv("STAND_IN_SLOW_START")) /* a real driver can take a second */
+        usleep(500000);
     pthread_once(&once, start);
     return started == getpid() ? OK : NOT_INITIALIZED;
 }

@@ -10,6 +10,7 @@
  *   STAND_IN_PEERS         lets a kernel touch the other device's memory
  *   STAND_IN_OLD           leaves out memory pools and events for a whole context
  *   STAND_IN_NO_DEVICE     fails cuInit
+ *   STAND_IN_SLOW_START    makes cuInit take half a second
  *   STAND_IN_IGNORE_WAITS  drops every cuStreamWaitEvent
  *   STAND_IN_REPORT        prints at exit what is still held
  *
