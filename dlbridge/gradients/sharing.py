@@ -11,6 +11,7 @@ from typing import Any
 from dlbridge._capsule import Tensor, to
 from dlbridge.bridge import auditing
 from dlbridge.devices import Device
+from dlbridge.errors import UnsupportedError, a_type
 from dlbridge.gradients.shapes import Spec
 from dlbridge.tensors import extent, summary
 
@@ -28,7 +29,21 @@ def device_of(x: Any) -> Device:
 
 
 def as_tensors(arrays: Sequence[Any]) -> list[Tensor]:
-    return [x if type(x) is Tensor else to(x, "dlbridge") for x in arrays]
+    return [x if type(x) is Tensor else _dense(x) for x in arrays]
+
+
+def _dense(x: Any) -> Tensor:
+    tensor = to(x, "dlbridge")
+    if not isinstance(tensor, Tensor):
+        raise not_dense(x)
+    return tensor
+
+
+def not_dense(x: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"a wrapped function takes dense arrays, and {a_type(x)} is sparse or ragged. Make it "
+        "dense, or pass its values and its indices or offsets as separate arrays."
+    )
 
 
 def home_of(devices: Sequence[Device]) -> Device:

@@ -231,6 +231,11 @@ def test_graph_from_another_process_is_refused_by_name():
         (lambda: dl.wrap(jnp.sin, "jax")(torch.eye(2).to_sparse()), TypeError, "sparse"),
         (lambda: dl.wrap(torch.sin, "torch")(jax.random.key(0)), TypeError, "key_data"),
         (lambda: dl.wrap(jnp.sin, "jax")(tf.ragged.constant([[1.0], []])), TypeError, "ragged"),
+        (
+            lambda: dl.wrap(jnp.sin, "jax")(torch.nested.nested_tensor([torch.ones(1)])),
+            dl.BridgeError,
+            "ragged|nested",
+        ),
         (lambda: jax.jit(dl.wrap(torch.sin, "torch", outputs=(3,)))(X), ValueError, "no array"),
         (lambda: dl.wrap(lambda x: SimpleNamespace(x=x), "jax")(X), ValueError, "holds arrays"),
         (

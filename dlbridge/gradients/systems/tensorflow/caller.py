@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dlbridge._capsule import to
 from dlbridge.errors import UnsupportedError
-from dlbridge.gradients import shapes
+from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.programs import Places, pick, place
@@ -23,7 +23,7 @@ def apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
     operands = [dense(x) for x in operands]
     for x in operands:
         if not isinstance(x, tf.Tensor):
-            to(x, "dlbridge")  # raises, and says what to do with a sparse or ragged tensor
+            raise sharing.not_dense(x)
     eager, record = tf.executing_eagerly(), tapes()
     wrt = tuple(
         index
