@@ -117,7 +117,9 @@ UNALIGNED = {  # by chance, so whether JAX and TensorFlow can share them is not 
     "array.array": lambda: array.array("f", [1, 2]),
 }
 TARGETS = {
-    **{name: name for name in ("numpy", "torch", "jax", "tensorflow", "mlx", "pyarrow", "dlbridge")},
+    **{
+        name: name for name in ("numpy", "torch", "jax", "tensorflow", "mlx", "pyarrow", "dlbridge")
+    },
     "a module": torch,
     "an ndarray": np.zeros(1),
     "a torch tensor": torch.zeros(1),
