@@ -1,9 +1,12 @@
 """Crossings. The loop is the core's, and these modules install the steps that it asks for."""
 
-from dlbridge._capsule import asarray
+from typing import Any
+
+from dlbridge._capsule import asarray, install
 from dlbridge.bridge import delivery, exporting, literals, reading
+from dlbridge.bridge.aliasing import shares_memory
 from dlbridge.bridge.auditing import audit
-from dlbridge.bridge.overlap import shares_memory
+from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.planning import explain
 from dlbridge.bridge.writing import copy_into
 
@@ -18,3 +21,15 @@ __all__ = [
     "reading",
     "shares_memory",
 ]
+
+
+def _cross_composite(
+    x: Any, reading: object, request: Request, observer: Any, path: str, one_array: bool
+) -> Any:
+    """Loads the code for composite arrays, which puts its own function in this one's place."""
+    from dlbridge.bridge.composite import cross
+
+    return cross(x, reading, request, observer, path, one_array)
+
+
+install(cross_composite=_cross_composite)

@@ -131,15 +131,6 @@ def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | Composi
     return read_any(x, consumer._replace(keeps=consume))  # for a sharded example, it has not
 
 
-def _cross_composite(
-    x: Any, reading: object, request: Request, observer: Any, path: str, one_array: bool
-) -> Any:
-    """Loads the code for composite arrays, which puts its own function in this one's place."""
-    from dlbridge.bridge.composite import cross
-
-    return cross(x, reading, request, observer, path, one_array)
-
-
 def not_an_array(function: str, x: object) -> NotAnArrayError:
     advice = "To make one from Python numbers, lists or bytes, use dl.asarray()"
     if isinstance(x, str) and function in ("to", "explain"):
@@ -157,6 +148,4 @@ def _refuse_for_no_array(function: str, x: object) -> None:
     raise not_an_array(function, x)
 
 
-_capsule.install(
-    read=_read_for_loop, not_an_array=_refuse_for_no_array, cross_composite=_cross_composite
-)
+_capsule.install(read=_read_for_loop, not_an_array=_refuse_for_no_array)

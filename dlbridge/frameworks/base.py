@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
@@ -14,9 +14,6 @@ from dlbridge.devices import CPU, Device, is_host, parse_device
 from dlbridge.dtypes import COMPLEX, DType, from_key
 from dlbridge.errors import UnsupportedError, type_name
 from dlbridge.spellings import Spellings
-
-if TYPE_CHECKING:
-    from dlbridge.frameworks.parts.forms import Sharding
 
 LAYOUTS = {
     "byte_strides": _capsule.LAYOUT_BYTE_STRIDES,
@@ -101,6 +98,22 @@ Ragged.__module__ = "dlbridge"  # which pickles name
 
 Reading = Tensor | Chunks | dict[Any, Any]
 """What a source turns out to be. A table gives its columns, still unread."""
+
+
+Region = tuple[range, ...]
+"""The part of each axis that a shard covers."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A way to spread arrays over devices."""
+
+    regions: Callable[[tuple[int, ...]], list[tuple[Region, Any]]]
+    """For a shape, what each device holds."""
+    build: Callable[[tuple[int, ...], list[Any]], Any]
+    """Makes an array of a shape from its shards, in that order."""
+    holds: Callable[[Any], bool]
+    """Whether an object is an array that is already spread so."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -96,10 +96,10 @@ def test_shares_memory_looks_at_what_cannot_cross():
 def test_shares_memory_compares_only_the_chunks_that_meet(monkeypatch):
     import pyarrow as pa
 
-    from dlbridge.bridge import overlap
+    from dlbridge.bridge import aliasing
 
-    compared, overlaps = [], overlap.overlaps
-    monkeypatch.setattr(overlap, "overlaps", lambda *pair: compared.append(1) or overlaps(*pair))
+    compared, overlaps = [], aliasing.overlaps
+    monkeypatch.setattr(aliasing, "overlaps", lambda *pair: compared.append(1) or overlaps(*pair))
     chunks = [pa.array(row) for row in np.zeros((400, 2))]
     even, odd = pa.chunked_array(chunks[::2]), pa.chunked_array(chunks[1::2])
     assert not dl.shares_memory(even, odd)

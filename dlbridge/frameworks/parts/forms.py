@@ -9,13 +9,11 @@ from typing import Any, ClassVar, Literal
 from dlbridge.dtypes import DType
 from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks.base import Composite
+from dlbridge.frameworks.base import Region as Region
 
 Stacking = Literal["apart", "by_axis", "by_entry"]
 """How coordinates are stored: as a vector for each axis, as one array of [axes, entries], or as
 one of [entries, axes]."""
-
-Region = tuple[range, ...]
-"""The part of each axis that a shard covers."""
 
 
 @dataclass(slots=True)
@@ -83,18 +81,6 @@ class Sharded(Composite):
     gather: Callable[[], Any]
     """Has its own framework put it on one device."""
     sharding: Sharding
-
-
-@dataclass(frozen=True)
-class Sharding:
-    """A way to spread arrays over devices."""
-
-    regions: Callable[[tuple[int, ...]], list[tuple[Region, Any]]]
-    """For a shape, what each device holds."""
-    build: Callable[[tuple[int, ...], list[Any]], Any]
-    """Makes an array of a shape from its shards, in that order."""
-    holds: Callable[[Any], bool]
-    """Whether an object is an array that is already spread so."""
 
 
 def refusal(what: str, way_out: str) -> UnsupportedError:

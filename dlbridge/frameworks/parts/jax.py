@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from dlbridge.errors import ArgumentError, type_name
-from dlbridge.frameworks.parts.forms import Region, Sharded, Sharding, Sparse, SparseForm, refusal
+from dlbridge.frameworks.base import Sharding
+from dlbridge.frameworks.parts.forms import Region, Sharded, Sparse, SparseForm, refusal
 
 
 def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
