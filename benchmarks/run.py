@@ -24,6 +24,7 @@ TITLES = {
     "handoff": "Sharing",
     "gpu_handoff": "Sharing on a CUDA device",
     "copies": "Copies",
+    "sparse": "Sparse arrays",
     "gradients": "Gradients across frameworks",
     "eager": "The eager core",
     "runtime": "The runtime",

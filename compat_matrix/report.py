@@ -129,7 +129,7 @@ class Change(NamedTuple):
         old, new = self.old.verdict, self.new.verdict
         if "not run" in (old, new):
             return old in ("shared", "copied")
-        if self.key.section == "gradients" and self.new.reasons == ("alignment",):
+        if self.key.section != "arrays" and self.new.reasons == ("alignment",):
             return False  # where an intermediate result lies is a matter of chance
         return _BADNESS[new] > _BADNESS[old]
 

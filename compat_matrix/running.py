@@ -13,17 +13,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import arrays, gradients
+from . import arrays, composites, gradients
 from .cases import CASES
 from .errors import InputError, check_names, in_words
 from .isolation import START_SECONDS, Died, Raised, Worker
 from .libraries import DEVICES, LIBRARIES, Library, version
 from .report import FAILURES, WAYS, Cell, Key, Outcome, Report
 
-SECTIONS: dict[str, Any] = {"arrays": arrays, "gradients": gradients}
+SECTIONS: dict[str, Any] = {"arrays": arrays, "gradients": gradients, "composites": composites}
 """Each is a module with `cases`, `script`, `run` and `fault`."""
 GROUPS = {name: case.group for name, case in CASES.items()}
 GROUPS |= dict.fromkeys(gradients.CASES, "gradients")
+GROUPS |= dict.fromkeys(composites.CASES, "composites")
 
 
 @dataclass(frozen=True)

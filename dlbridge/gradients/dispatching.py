@@ -15,8 +15,9 @@ from dlbridge.gradients import systems
 from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import pick
-from dlbridge.gradients.signatures import Options, Signature
+from dlbridge.gradients.signatures import Options, Signature, flatten, joined
 from dlbridge.gradients.systems import array_framework
+from dlbridge.imports import is_imported
 from dlbridge.trees import Structure
 
 _SIGNATURES_KEPT = 64
@@ -37,21 +38,38 @@ class Dispatcher:
         self._made = 0
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves: list[Any] = []
-        structure = trees.flatten((args, kwargs), array_framework, leaves)
-        caller, signature = self.resolve(structure, tuple(map(array_framework, leaves)))
+        if flat := flatten((args, kwargs), array_framework, self.options.callee.name):
+            return self._call(*flat, False)
+        if not is_imported("torch._dynamo"):
+            return self._call_with_parts(args, kwargs)
+        # Dynamo passes over a frame that has a sparse tensor, and would trace the ones below.
+        from dlbridge.gradients.systems.torch.custom_op import untraced
+
+        return untraced(self._call_with_parts, args, kwargs)
+
+    def _call_with_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from dlbridge.gradients.composites import split
+
+        return self._call(*split((args, kwargs), array_framework, self.options.callee.name), True)
+
+    def _call(self, leaves: list[Any], structure: Structure, has_parts: bool) -> Any:
         callee = self.options.callee
+        caller, signature = self.resolve(structure, tuple(map(array_framework, leaves)))
+        signature.takes_parts = has_parts
         if caller == callee.name:
             device = _accelerator_of(leaves) if signature.constant_places else None
             leaves = [callee.direct_argument(x, self.options.integers, device) for x in leaves]
-            return callee.call_directly(self.options, *trees.unflatten(structure, leaves))
+            return callee.call_directly(
+                self.options, *signature.joined(trees.unflatten(structure, leaves))
+            )
 
         leaves = list(map(systems.value_of, leaves))
         operands, run_info = pick(leaves, signature.operand_places), RunInfo()
         constants = pick(leaves, signature.constant_places)
         call = Call(signature.forward, constants and self._taken(signature, constants, operands))
         outputs = callee.restore(signature, systems.caller(caller)(call, operands, run_info))
-        return trees.unflatten(run_info.structure or signature.results, outputs)
+        results = trees.unflatten(run_info.structure or signature.results, outputs)
+        return joined(results, caller) if signature.gives_parts else results
 
     def _taken(self, signature: Signature, constants: list[Any], operands: list[Any]) -> list[Any]:
         """The constants as the callee's arrays."""

@@ -22,7 +22,7 @@ from dlbridge.gradients.errors import (
 )
 from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
-from dlbridge.gradients.systems import array_framework
+from dlbridge.gradients.systems import array_framework, composite_framework
 from dlbridge.trees import Structure
 
 if TYPE_CHECKING:
@@ -54,6 +54,30 @@ def _holds_arrays(value: Any, depth: int = 3) -> bool:
         array_framework(x) or (depth > 1 and not callable(x) and _holds_arrays(x, depth - 1))
         for x in inner
     )
+
+
+def flatten(
+    tree: Any, is_array: Callable[[Any], object], but: str | None = None
+) -> tuple[list[Any], Structure] | None:
+    """None if it holds a sparse or ragged array, other than of the framework `but`."""
+    leaves: list[Any] = []
+    found = []
+
+    def is_leaf(x: Any) -> object:
+        if (owner := composite_framework(x)) is not None and owner != but:
+            found.append(x)
+            return True
+        return is_array(x)
+
+    structure = trees.flatten(tree, is_leaf, leaves)
+    return None if found else (leaves, structure)
+
+
+def joined(tree: Any, framework: str) -> Any:
+    """With this framework's sparse and ragged arrays in the place of their parts."""
+    from dlbridge.gradients import composites
+
+    return composites.joined(tree, framework)
 
 
 def _few(specs: Sequence[Spec]) -> str:
@@ -98,6 +122,8 @@ class Signature:
         """Whether the caller has autodiff."""
         self.warns = True
         """Whether captured parameters are still to be reported."""
+        self.takes_parts = self.gives_parts = False
+        """Whether there are sparse or ragged arrays among the arguments, and the results."""
         self.forward = Forward(self)
         self._described: dict[Any, Description] = {}
 
@@ -113,7 +139,11 @@ class Signature:
         if (integers := self.options.integers) is not None:
             constants = [self.callee.widened(x, integers) for x in constants]
             operands = [self.callee.widened(x, integers) for x in operands]
-        return self.arguments(self.callee.handed(constants), self.callee.handed(operands))
+        handed = self.callee.handed(constants), self.callee.handed(operands)
+        return self.joined(self.arguments(*handed))
+
+    def joined(self, arguments: Any) -> Any:
+        return joined(arguments, self.callee.name) if self.takes_parts else arguments
 
     def invoke(self, constants: Sequence[Any], operands: Sequence[Any]) -> Outputs:
         args, kwargs = self.call_arguments(constants, operands)
@@ -122,8 +152,7 @@ class Signature:
         except Exception as error:
             self._suggest_integers(error, [*constants, *operands])
             raise
-        arrays: list[Any] = []
-        structure = trees.flatten(result, self.callee.is_result, arrays)
+        arrays, structure = self._flat_results(result, self.callee.is_result)
         del result, args, kwargs, operands  # `adopt` asks who else holds an array
         for promised in self.promised if self.options.outputs is not None else ():
             # `outputs=` may spell a structure in another way: a list for a tuple, or sorted keys.
@@ -134,6 +163,16 @@ class Signature:
             self._check_statics(structure)
         self._note_results(structure)
         return arrays, structure
+
+    def _flat_results(
+        self, results: Any, is_array: Callable[[Any], object]
+    ) -> tuple[list[Any], Structure]:
+        if flat := flatten(results, is_array):
+            return flat
+        from dlbridge.gradients.composites import split
+
+        self.gives_parts = True
+        return split(results, is_array)
 
     def _suggest_integers(self, error: Exception, arrays: Sequence[Any]) -> None:
         """JAX has int32 where PyTorch's losses and indexing want int64."""
@@ -197,8 +236,7 @@ class Signature:
         if callable(declared):
             args, kwargs = self.arguments(constants, operands)
             declared = declared(*args, **kwargs)
-        leaves: list[Any] = []
-        structure = trees.flatten(declared, shapes.looks_like_array, leaves)
+        leaves, structure = self._flat_results(declared, shapes.looks_like_array)
         if not leaves:
             raise OutputError(
                 f"outputs= of {self.title} gives {declared!r}, which describes no array. Give an "
@@ -208,7 +246,12 @@ class Signature:
 
     def _infer(self, constants: Sequence[Any], operands: Sequence[Spec]) -> Description:
         try:
-            return self.callee.describe(self, constants, operands)
+            if not self.takes_parts:
+                return self.callee.describe(self, constants, operands)
+            from dlbridge.gradients.composites import trial
+
+            with trial():
+                return self.callee.describe(self, constants, operands)
         except (BridgeError, Warning):
             raise
         except Exception as error:

@@ -110,7 +110,7 @@ class Assembly:
         build, leaves, _ = self._split(block)
         recipe, columns = self.recipe, {}
         for name, x in leaves.items():
-            named = name in recipe.pad or name in recipe.categories or recipe.is_stacked(name)
+            named = recipe.is_encoded(name) or recipe.is_stacked(name)
             if name in recipe.passthrough:
                 columns[name] = _Untouched(self._column(name).whole(self._detached(x)))
             elif named or not self.source.ready_made or is_array(x):

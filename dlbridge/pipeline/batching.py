@@ -37,6 +37,7 @@ def batches(
     stack: Mapping[Any, Iterable[Any]] | None = None,
     pad: Mapping[Any, Any] | None = None,
     categories: Mapping[Any, Iterable[Any]] | None = None,
+    ragged: Iterable[Any] = (),
     dtype: Any = None,
     device: object = None,
     copy: bool | None = None,
@@ -55,6 +56,7 @@ def batches(
     passthrough: columns that are not numbers. They are cut like the rest, and not converted.
     stack: `{"x": ["a", "b"]}` gives one matrix `x` in the place of these columns.
     pad: `{"tokens": 0}` pads lists to the batch's longest, and adds a boolean `tokens_mask`.
+    ragged: `["tokens"]` gives these lists as the target's ragged type, with no padding.
     categories: `{"city": ["Lima", "Oslo"]}` gives each value's position in the list.
     device, copy, writable: as for `dl.to`. Pass `copy=True` if an iterable refills its arrays.
     prefetch: how many batches a thread prepares ahead. With 0 there is no thread.
@@ -70,7 +72,7 @@ def batches(
     depth = count("prefetch", prefetch, 0)
     if drop_last and size is None:
         raise ArgumentError("drop_last=True needs a batch_size.")
-    recipe = Recipe.of(columns, passthrough, fill_null, dtype, stack, pad, categories)
+    recipe = Recipe.of(columns, passthrough, fill_null, dtype, stack, pad, categories, ragged)
     opened = open_source(source, recipe, size, refilled=copy is True)
     assembly = Assembly(opened, recipe)
     if size is None:

@@ -18,7 +18,8 @@ from dlbridge.bridge.decisions import BIT, Decision, Request, decide
 from dlbridge.bridge.transfers import to_device, to_pinned
 from dlbridge.devices import CPU, CUDA, CUDA_HOST, ROCM, is_host, parse_device
 from dlbridge.errors import BridgeError
-from dlbridge.frameworks import Chunks, framework_named
+from dlbridge.frameworks import Chunks, framework_named, parts
+from dlbridge.frameworks.base import Ragged
 from dlbridge.streams import Stream
 from dlbridge.tensors import summary
 
@@ -31,6 +32,8 @@ class Parcel(NamedTuple):
     """The copy that the crossing is expected to need."""
     earlier: Sequence[Tensor]
     """Copies that the reading is made of, such as one with its nulls filled."""
+    offsets: Any = None
+    """For a ragged column, whose values the reading is."""
 
 
 def naming(error: BridgeError, name: Any) -> BridgeError:
@@ -111,8 +114,17 @@ def log_copy(made: Tensor, path: str, target: str) -> None:
         auditing.record(("requested",), made.nbytes, subject, target)
 
 
+def _deliver_ragged(parcel: Parcel) -> Any:
+    values, request = deliver(parcel._replace(offsets=None)), parcel.request
+    with auditing.paused():  # the offsets are ours
+        offsets, _ = _capsule.cross_tree(parcel.offsets, request._replace(copy=None, dtype=None))
+    return getattr(parts.of(request.framework.name), "make_ragged", Ragged)(values, offsets)
+
+
 def deliver(parcel: Parcel) -> Any:
-    reading, request, name, copy, earlier = parcel
+    reading, request, name, copy, earlier, offsets = parcel
+    if offsets is not None:
+        return _deliver_ragged(parcel)
     path = "" if name is None else f"[{name!r}]"
     for made in earlier:
         log_copy(made, path, request.framework.name)

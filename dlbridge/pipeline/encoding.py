@@ -96,7 +96,8 @@ class Numbers:
         )
 
     def _ragged(self, found: object) -> UnsupportedError:
-        return self.refusal(found, f"pad={{{self.name!r}: 0}} to pad each batch to its longest row")
+        padding = f"pad={{{self.name!r}: 0}} to pad each batch to its longest row"
+        return self.refusal(found, f"ragged=[{self.name!r}], or {padding}")
 
     def encode(self, x: Any) -> list[Any]:
         if not isinstance(x, Rows):
@@ -302,6 +303,17 @@ class Padded(ListColumn):
             self.name: pack(self.name, padded, self.dtype, [padded]),
             mask_name(self.name): pack(mask_name(self.name), mask, None, ()),
         }
+
+
+class Unpadded(ListColumn):
+    """Lists, as the target's ragged type."""
+
+    def finish(self, pieces: list[Any], pack: Pack) -> Values:
+        lengths = np.concatenate([np.diff(piece.offsets) for piece in pieces])
+        values = [piece.values for piece in pieces if len(piece.values)] or [pieces[0].values]
+        parcel = super().finish(values, pack)
+        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64, copy=False)
+        return {self.name: parcel[self.name]._replace(offsets=offsets)}
 
 
 def mask_name(name: Any) -> str:

@@ -81,6 +81,7 @@ class Loader:
         stack: Mapping[Any, Iterable[Any]] | None = None,
         pad: Mapping[Any, Any] | None = None,
         categories: Mapping[Any, Iterable[Any]] | None = None,
+        ragged: Iterable[Any] = (),
         dtype: Any = None,
         device: object = None,
         copy: bool | None = None,
@@ -91,7 +92,9 @@ class Loader:
         request = request_for(to, copy, device, writable)
         self._source = source
         self._crossing = request.framework.name, copy, portable_device(request), writable
-        self._recipe = Recipe.of(columns, passthrough, fill_null, dtype, stack, pad, categories)
+        self._recipe = Recipe.of(
+            columns, passthrough, fill_null, dtype, stack, pad, categories, ragged
+        )
         self._size, self._depth = count("batch_size", batch_size, 1), count("prefetch", prefetch, 0)
         self._shuffle, self._drop_last, self._progress = bool(shuffle), bool(drop_last), progress
         self._seed, self._shard = count("seed", seed, 0), (0, 1) if shard is None else _shard(shard)

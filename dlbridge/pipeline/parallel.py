@@ -6,17 +6,19 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dlbridge import _capsule
+from dlbridge import _capsule, trees
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.bridge.sharing import arenas
 from dlbridge.containers import Columns, map_leaves
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
+from dlbridge.frameworks.base import Ragged
 from dlbridge.pipeline.crews import Crew
 from dlbridge.pipeline.errors import count
 from dlbridge.pipeline.iterating import with_progress
@@ -28,6 +30,13 @@ from dlbridge.pipeline.shipping import Shipment
 def _convert(request: Request, x: Any, copy: bool | None = None) -> Any:
     target = request.framework.name
     return _capsule.to(x, target, copy=copy, device=request.device, writable=request.writable)
+
+
+def _with_own_ragged(request: Request, result: Any) -> Any:
+    """A `Ragged` travels as any container, so its parts have been converted one by one."""
+    found: list[Any] = []
+    structure = trees.flatten(result, lambda x: isinstance(x, Ragged), found)
+    return trees.unflatten(structure, map(partial(_convert, request), found)) if found else result
 
 
 def _detached(request: Request, x: Any, path: str) -> Any:
@@ -61,14 +70,16 @@ class Mapper:
         """With `again`, the workers are kept for another pass."""
         if self._shipment is None:
             for item in items:
-                yield map_leaves(partial(_detached, request), self._function(item))
+                result = map_leaves(partial(_detached, request), self._function(item))
+                yield _with_own_ragged(request, result)
             return
         idle, self._idle = self._idle, []  # a second pass at the same time gets its own workers
         crew = (
             idle[0] if idle and idle[0].pid == os.getpid() else Crew(self._shipment, self.workers)
         )
         try:
-            yield from crew.run(items, self._depth, partial(_convert, request))
+            with closing(crew.run(items, self._depth, partial(_convert, request))) as results:
+                yield from map(partial(_with_own_ragged, request), results)
         except BaseException as error:
             if again and isinstance(error, GeneratorExit):
                 self._idle = [crew]

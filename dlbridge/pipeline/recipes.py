@@ -14,7 +14,7 @@ from dlbridge.containers import NEVER_ARRAYS, put_together, steps, take_apart
 from dlbridge.dtypes import parse_dtype
 from dlbridge.errors import ArgumentError, ArgumentTypeError, BridgeError, a_type
 from dlbridge.pipeline.delivery import naming
-from dlbridge.pipeline.encoding import Numbers, Padded, Stacked, mask_name
+from dlbridge.pipeline.encoding import Numbers, Padded, Stacked, Unpadded, mask_name
 from dlbridge.pipeline.errors import check_columns
 from dlbridge.pipeline.passing import Passed
 from dlbridge.pipeline.pieces import Values, library_of
@@ -91,6 +91,7 @@ class Recipe:
     stack: dict[Any, list[Any]]
     pad: dict[Any, Any]
     categories: dict[Any, list[Any]]
+    ragged: dict[Any, None]
 
     @staticmethod
     def of(
@@ -101,6 +102,7 @@ class Recipe:
         stack: Any,
         pad: Any,
         categories: Any,
+        ragged: Any,
     ) -> Recipe:
         """From the keywords, which it checks."""
         stack = _by_column("stack", stack, "{'x': ['age', 'income']}")
@@ -115,7 +117,8 @@ class Recipe:
             named = (*chosen, *stack)
             chosen = dict.fromkeys(member for name in named for member in stack.get(name, [name]))
         passed = _names("passthrough", passthrough)
-        recipe = Recipe(chosen, passed, fill_null, dtype, stack, pad, categories)
+        lists = _names("ragged", ragged)
+        recipe = Recipe(chosen, passed, fill_null, dtype, stack, pad, categories, lists)
         recipe._check()
         return recipe
 
@@ -124,7 +127,9 @@ class Recipe:
             if not members or len(set(members)) != len(members):
                 raise ArgumentError(f"stack= needs some columns for {name!r}, with none repeated.")
         uses = {"stack=": self._stacks_of, "pad=": self.pad, "categories=": self.categories}
+        uses["ragged="] = self.ragged
         clashes = [("passthrough=", self.passthrough, *use) for use in uses.items()]
+        clashes += [("ragged=", self.ragged, other, uses[other]) for other in ("pad=", "stack=")]
         for first, some, second, others in (*clashes, ("pad=", self.pad, "stack=", uses["stack="])):
             for name in some.keys() & others.keys():
                 raise ArgumentError(f"{first} and {second} both name {name!r}. Choose one.")
@@ -136,6 +141,10 @@ class Recipe:
             for member in members:
                 found.setdefault(member, []).append(name)
         return found
+
+    def is_encoded(self, name: Any) -> bool:
+        """Whether a keyword says what its lists or its values become."""
+        return name in self.pad or name in self.ragged or name in self.categories
 
     def is_stacked(self, name: Any) -> bool:
         return name in self._stacks_of
@@ -155,6 +164,8 @@ class Recipe:
             dtype = _for(self.dtype, stack) if dtype is None else dtype
         element = None if dtype is None else parse_dtype(dtype)
         arguments = name, element, fill, self.categories.get(name)
+        if name in self.ragged:
+            return Unpadded(*arguments)
         return Padded(self.pad[name], *arguments) if name in self.pad else Numbers(*arguments)
 
     def stacked(self, name: Any) -> Stacked:
@@ -169,6 +180,7 @@ class Recipe:
             ("passthrough=", self.passthrough),
             ("stack=", self._stacks_of),
             ("pad=", self.pad),
+            ("ragged=", self.ragged),
             ("categories=", self.categories),
         ):
             check_columns(keyword, names, leaves)
@@ -199,7 +211,7 @@ class Recipe:
 
     def _split(self, x: Any, name: Any, leaves: Values, placed: dict[Any, None]) -> Build:
         """`placed` gathers the stacks that have their place."""
-        is_column = name in self.passthrough or name in self.pad or name in self.categories
+        is_column = name in self.passthrough or self.is_encoded(name)
         tree = x if is_column else self._tree(x, name)
         is_column = is_column or (name is not None and type(tree) is list and _is_values(tree))
         node = None if is_column else take_apart(tree)

@@ -129,6 +129,14 @@ def test_gradients_cross_in_twelve_directions(cells):
     assert cells["tensorflow", "torch", "first-order"].native.verdict == "wrong"
 
 
+def test_sparse_and_ragged_arrays_cross(cells):
+    found = [cell for key, cell in cells.items() if key[2] in ("coo", "csr", "csc", "ragged")]
+    assert [cell.dlbridge.verdict in ("shared", "copied") for cell in found] == [True] * 47
+    assert cells["numpy", "torch", "csr"].dlbridge.verdict == "shared"
+    assert cells["numpy", "torch", "csr"].native.verdict == "refused"
+    assert cells["numpy", "torch", "coo"].dlbridge.reasons == ("format",)
+
+
 def test_cuda_cells_on_the_stand_in_driver(tmp_path):
     command = [sys.executable, "-m", "dlbridge", "matrix", "--json", tmp_path / "matrix.json"]
     command += ["--producer=dlbridge", "--consumer=numpy,dlbridge", "--device=cuda,cuda_host"]

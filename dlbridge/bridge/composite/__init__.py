@@ -17,6 +17,11 @@ def cross(
     x: Any, reading: object, request: Request, observer: Any, path: str, one_array: bool
 ) -> Any:
     """`reading` is that of a dense array only if the target is a sharded example."""
+    is_usual = observer is None and not one_array and request.framework.sharding is None
+    if is_usual and type(reading) is Sparse:
+        result = sparse.share_compressed(reading, request)
+        if result is not None:
+            return result
     crossing = Crossing(request, observer, path)
     if not isinstance(reading, Sparse | Rows):
         return sharded.cross(x, reading, crossing)

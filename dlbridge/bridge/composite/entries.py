@@ -155,6 +155,12 @@ class Arrangement:
             return taken
         return np.add.reduceat(taken, self.starts, dtype=taken.dtype.newbyteorder("="))
 
+    def groups(self) -> Any:
+        """The new entry of each stored one, in that order."""
+        if self.starts is None:
+            return np.arange(self.count)
+        return np.repeat(np.arange(self.count), np.diff(self.starts, append=len(self.order)))
+
     def compressed(self, axis: int, size: int) -> list[Any]:
         """The offsets and the indices, for entries that are sorted along this axis."""
         offsets = np.searchsorted(self.coordinates[axis], np.arange(size + 1))

@@ -13,8 +13,9 @@ from dlbridge._capsule import INDICES_OUTSIDE, INDICES_REPEATED, INDICES_UNSORTE
 from dlbridge.bridge.composite.crossing import Crossing, Made, Part, is_row_major
 from dlbridge.bridge.composite.entries import DISORDER, Arrangement, Entries, transposed
 from dlbridge.bridge.copying import host_copy
+from dlbridge.bridge.decisions import Request
 from dlbridge.devices import is_host
-from dlbridge.errors import UnsupportedError
+from dlbridge.errors import BridgeError, UnsupportedError
 from dlbridge.frameworks import parts
 from dlbridge.frameworks.parts.forms import Sparse, SparseForm
 
@@ -189,6 +190,42 @@ def _check_dtype(form: SparseForm, dtype: dtypes.DType) -> None:
             f"cannot give a sparse array of {dtype} to {form.title}: its sparse arrays have no "
             "such type. Ask for another with dtype=."
         )
+
+
+def share_compressed(sparse: Sparse, request: Request) -> Any:
+    """The usual case in few steps: a sound and sorted CSR or CSC matrix on the host, all of whose
+    parts another framework shares. None for anything else, which `cross` then explains."""
+    framework, name = request.framework, sparse.format
+    form: SparseForm | None = getattr(parts.of(framework.name), "SPARSE", None)
+    is_plain = name != "coo" and sparse.made_from is None and sparse.home != framework.name
+    if not (is_plain and form and name in form.widths and request.changes_nothing()):
+        return None
+    given = sparse.values, *sparse.indices
+    try:
+        values, offsets, indices = [
+            _capsule.read(x, framework.core, None, False, True) for x in given
+        ]
+        assert values is not None and offsets is not None and indices is not None
+        found = _capsule.survey_rows(offsets, indices, sparse.shape[name == "csr"])
+    except (BridgeError, TypeError, ValueError):
+        return None
+    width = indices.dtype
+    if (
+        found != (0, 0, indices.size)
+        or (values.shape, offsets.size) != (indices.shape, sparse.shape[name == "csc"] + 1)
+        or (values.strides, offsets.strides, indices.strides) != ((1,),) * 3
+        or (offsets.dtype is not width or width.bits not in form.widths[name])
+        or (form.dtypes is not None and values.dtype not in form.dtypes)
+        or max(sparse.shape) >= 2**31
+    ):
+        return None
+    try:
+        shared = _capsule.to(given, framework.core, copy=False, writable=request.writable)
+    except BridgeError:
+        return None
+    return form.build(
+        Sparse(None, name, sparse.shape, shared[0], shared[1:], "apart", True, True), None
+    )
 
 
 def cross(x: Any, sparse: Sparse, crossing: Crossing) -> Any:

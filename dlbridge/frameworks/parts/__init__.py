@@ -1,7 +1,8 @@
 """How each framework's sparse, ragged and sharded arrays are taken apart and put together.
 
 A file here has the name of its framework, and is imported when such an array is first met. It has
-`take_apart`, and `SPARSE` and `make_ragged` if the framework has such types.
+`take_apart`, and `SPARSE` and `make_ragged` if the framework has such types. For `wrap`, one with
+autodiff also has `build_traced`, which reads no index, or else `add_up`.
 """
 
 from __future__ import annotations

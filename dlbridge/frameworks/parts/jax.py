@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from dlbridge.errors import ArgumentError, type_name
 from dlbridge.frameworks.base import Sharding
@@ -88,6 +90,21 @@ def _build(parts: Sparse, source: Any) -> Any:
         indices_sorted=parts.is_sorted,
         unique_indices=parts.is_unique,
     )
+
+
+def build_traced(parts: Sparse) -> Any:
+    """From parts in any format and order."""
+    first, count = parts.indices[0], parts.values.shape[0]
+    if parts.format == "csr":
+        return _build(replace(parts, indices=(first, parts.indices[1].astype(first.dtype))), None)
+    if parts.format == "csc":  # which leaves unused entries in a column past the end
+        columns = jnp.searchsorted(first, jnp.arange(count), side="right") - 1
+        stacked = jnp.stack([parts.indices[1], columns.astype(first.dtype)], 1)
+    elif parts.stacking == "apart":
+        stacked = jnp.stack(parts.indices, 1)
+    else:
+        stacked = first.T if parts.stacking == "by_axis" else first
+    return _build(replace(parts, format="coo", indices=(stacked,)), None)
 
 
 SPARSE = SparseForm(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +38,39 @@ def take_apart(x: Any) -> Sparse | Rows:
 
 def _build(sparse: Sparse, source: Any) -> Any:
     return tf.SparseTensor(sparse.indices[0], sparse.values, sparse.shape)
+
+
+def _coordinates(sparse: Sparse) -> Any:
+    first, *others = (tf.cast(index, tf.int64) for index in sparse.indices)
+    if sparse.format != "coo":  # which leaves unused entries in a row past the end
+        places = tf.range(tf.size(others[0], tf.int64))
+        major = tf.searchsorted(first, places, side="right", out_type=tf.int64) - 1
+        return tf.stack([major, *others] if sparse.format == "csr" else [*others, major], 1)
+    if sparse.stacking == "apart":
+        return tf.stack([first, *others], 1)
+    return tf.transpose(first) if sparse.stacking == "by_axis" else first
+
+
+def build_traced(sparse: Sparse) -> Any:
+    """From parts in any format and order."""
+    shape = sparse.shape
+    if len(sparse.values.shape) > 1 or math.prod(shape) >= 2**63:
+        raise refusal(
+            f"a sparse array of shape {shape} with TensorFlow through dl.wrap: it has dense axes, "
+            "or 2**63 places",
+            "Pass its values and indices side by side",
+        )
+    coordinates = _coordinates(sparse)
+    used = tf.where(tf.reduce_all(coordinates < tf.constant(shape, tf.int64), 1))[:, 0]
+    steps = tf.constant([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], tf.int64)
+    places = tf.reduce_sum(tf.gather(coordinates, used) * steps, 1)
+    ranks = tf.argsort(places)
+    places, groups = tf.unique(tf.gather(places, ranks))
+    # Unlike that of gather, the gradient of gather_nd with two axes is a dense tensor.
+    order = tf.gather(used, ranks)
+    stored = tf.gather_nd(sparse.values[None], tf.stack([tf.zeros_like(order), order], 1))
+    values = tf.math.unsorted_segment_sum(stored, groups, tf.size(places))
+    return tf.SparseTensor(places[:, None] // steps % tf.constant(shape, tf.int64), values, shape)
 
 
 def make_ragged(values: Any, offsets: Any) -> Any:

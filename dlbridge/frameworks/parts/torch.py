@@ -26,6 +26,11 @@ def _take_jagged_apart(x: Any) -> Rows:
     return Rows("torch", [(x.values(), x.offsets())], is_loose=True)
 
 
+def settled(x: Any) -> Any:
+    """With the same entries whether autograd follows it or not, as a replay needs."""
+    return x.coalesce() if x.layout == torch.sparse_coo else x
+
+
 def take_apart(x: Any) -> Sparse | Rows:
     """Autograd follows the values, if it follows `x`."""
     if x.is_nested:
@@ -65,6 +70,12 @@ def _build(sparse: Sparse, source: Any) -> Any:
     return torch.sparse_compressed_tensor(
         *sparse.indices, values, shape, layout=layout, device=values.device, check_invariants=False
     )
+
+
+def add_up(values: Any, order: Any, groups: Any, count: int) -> Any:
+    """`count` sums, to which `values[order]` go as `groups` says."""
+    order, groups = (torch.as_tensor(index, device=values.device) for index in (order, groups))
+    return values.new_zeros((count, *values.shape[1:])).index_add(0, groups, values[order])
 
 
 def make_ragged(values: Any, offsets: Any) -> Any:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from dlbridge.errors import ArgumentError, BridgeError
-from dlbridge.frameworks import Framework, framework_of, resolve_target
+from dlbridge.frameworks import Framework, framework_of, parts, resolve_target
+from dlbridge.frameworks.base import Ragged
 
 if TYPE_CHECKING:
     from dlbridge.gradients.calls import Call, RunInfo
@@ -29,6 +30,24 @@ def array_framework(x: object) -> str | None:
     if framework is None:
         return None
     return framework.name if framework.value_of is None else array_framework(framework.value_of(x))
+
+
+def composite_framework(x: object) -> str | None:
+    """The same for a sparse or ragged array. A `Ragged` is no framework's own."""
+    test = _composite_test(type(x))  # type: ignore[arg-type]
+    return test and test(x)
+
+
+@lru_cache(maxsize=1024)
+def _composite_test(kind: type) -> Callable[[Any], str | None] | None:
+    if issubclass(kind, Ragged):
+        return lambda x: "ragged"
+    if owner := parts.owner_of(kind):
+        return lambda x: owner
+    framework = framework_of(kind)
+    if framework is None or (is_composite := framework.is_composite) is None:
+        return None
+    return lambda x: framework.name if is_composite(x) else None
 
 
 def value_of(x: Any) -> Any:

@@ -82,6 +82,8 @@ class PlainCallee(Callee):
             parent = parent.parent
         if parent.signature.options.vjp is None:
             return f"{self.name} has no autodiff. Give its derivative with dl.wrap(..., vjp=)"
+        if parent.signature.gives_parts:
+            return "vjp= is for dense results. Return the values and the indices side by side"
         if isinstance(derivative, Jvp) or isinstance(parent, Derivative):
             wanted = "forward mode" if isinstance(derivative, Jvp) else "higher derivatives"
             return (

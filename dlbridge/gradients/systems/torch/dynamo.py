@@ -17,6 +17,7 @@ from dlbridge import trees
 from dlbridge.gradients import systems
 from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.dispatching import Dispatcher
+from dlbridge.gradients.signatures import joined
 from dlbridge.gradients.systems.torch.custom_op import calls, key_of, untraced
 from dlbridge.trees import Structure, is_opaque
 
@@ -36,6 +37,10 @@ def _is_foreign(x: Any) -> bool:
     return not isinstance(x, torch.Tensor) and (
         isinstance(x, np.ndarray) or hasattr(type(x), "__dlpack__")
     )
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.layout == torch.strided
 
 
 def _holds_dataclass(arguments: Any) -> bool:
@@ -68,6 +73,7 @@ def _call(key: str, operands: Any) -> list[Any]:
     call, run_info = calls[key], RunInfo()
     outputs = systems.caller("torch")(call, list(operands), run_info)
     setattr(_structures, key, run_info.structure or call.program.signature.results)
+    setattr(_structures, key + " gives parts", call.program.signature.gives_parts)
     return outputs
 
 
@@ -84,8 +90,10 @@ def call_while_compiling(dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
             return dispatcher.options.function(*args, **kwargs)
         return untraced(dispatcher, args, kwargs)
     structure = trees.flatten(_specialized((args, kwargs)), is_opaque, leaves)
-    if not (leaves and all(isinstance(x, torch.Tensor) for x in leaves)):
+    if not (leaves and all(_is_dense(x) for x in leaves)):
         return untraced(dispatcher, args, kwargs)
     key = _register(dispatcher.name, structure, len(leaves))
     outputs = _apply(key, *leaves)
-    return trees.unflatten(getattr(_structures, key), outputs)
+    results = trees.unflatten(getattr(_structures, key), outputs)
+    gives_parts = getattr(_structures, key + " gives parts")
+    return untraced(joined, results, "torch") if gives_parts else results

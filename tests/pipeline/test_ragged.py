@@ -1,0 +1,53 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import dlbridge as dl
+from dlbridge.pipeline import Loader, batches
+
+ROWS = [[1, 2], [], [3], [4, 5, 6], [], [], [7]]
+TABLE = pa.table({"tokens": pa.chunked_array([ROWS[:3], ROWS[3:]]), "id": range(7)})
+
+
+def rows_of(batch):
+    return dl.to(batch["tokens"], "pyarrow").to_pylist()
+
+
+@pytest.mark.parametrize("size", [None, 1, 2, 7])
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        ("numpy", "Ragged"),
+        ("jax", "Ragged"),
+        ("torch", "NestedTensor"),
+        ("pyarrow", "LargeListArray"),
+    ],
+)
+def test_rows_do_not_depend_on_the_batch_size(target, kind, size):
+    found = list(batches(TABLE, target, batch_size=size, ragged=["tokens"]))
+    assert {type(batch["tokens"]).__name__ for batch in found} == {kind}
+    assert [row for batch in found for row in rows_of(batch)] == ROWS
+
+
+def test_values_are_shared():
+    for batch in batches(TABLE[:3], batch_size=2, ragged="tokens", copy=False):
+        assert dl.shares_memory(batch["tokens"].values, TABLE["tokens"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_shuffled(workers):
+    keywords = {"batch_size": 3, "shuffle": True, "workers": workers, "dtype": {"tokens": "int8"}}
+    for batch in Loader(TABLE, "torch", ragged=["tokens"], map=dict, **keywords):
+        assert batch["tokens"].is_nested and batch["tokens"].dtype.itemsize == 1
+        assert rows_of(batch) == [ROWS[i] for i in batch["id"]]
+
+
+def test_nulls_and_clashes():
+    table = pa.table({"tokens": [[1], None]})
+    with pytest.raises(TypeError, match="column 'tokens'.*nulls"):
+        next(batches(table, ragged=["tokens"]))
+    assert rows_of(next(batches(table, ragged=["tokens"], fill_null=0))) == [[1], []]
+    with pytest.raises(ValueError, match="ragged= and pad= both name"):
+        batches(table, ragged=["tokens"], pad={"tokens": 0})
+    with pytest.raises(ValueError, match="not lists"):
+        next(batches({"x": np.ones(2)}, ragged=["x"]))
