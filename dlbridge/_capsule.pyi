@@ -9,7 +9,7 @@ from dlbridge.bridge.decisions import Decision, Request
 from dlbridge.containers import Node
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
-from dlbridge.frameworks.base import Chunks, Framework, Reading
+from dlbridge.frameworks.base import Chunks, Composite, Framework, Reading
 from dlbridge.spellings import KnownStream
 
 _Pair = tuple[int, int]
@@ -254,7 +254,7 @@ def install(
     put_together: Callable[[str, Any, list[Any]], Any] = ...,
     step_text: Callable[[Node, int], str] = ...,
     place_error: Callable[[BaseException, str], None] = ...,
-    read: Callable[[Any, Request, bool], Reading | None] = ...,
+    read: Callable[[Any, Request, bool], Reading | Composite | None] = ...,
     cross_composite: Callable[[Any, Any, Request, Any, str, bool], Any] = ...,
     refuse: Callable[[Decision], None] = ...,
     overflow: Callable[[Decision], None] = ...,
@@ -343,6 +343,9 @@ INDICES_REPEATED: int
 INDICES_OUTSIDE: int
 OFFSETS_DECREASE: int
 
+def width_if_sound(
+    values: Tensor, offsets: Tensor, indices: Tensor, major: int, minor: int, /
+) -> int: ...
 def survey_coordinates(axes: tuple[Tensor, ...], sizes: Sequence[int], /) -> int: ...
 def survey_rows(offsets: Tensor, indices: Tensor = ..., size: int = ..., /) -> tuple[int, int, int]:
     """With the first and the last offset."""

@@ -24,21 +24,26 @@ static int64_t at(const Vector *vector, int64_t index) {
                            : ((const int32_t *)vector->data)[index * vector->stride];
 }
 
-static int convert_vector(PyObject *object, void *out) {
-    Manager *manager;
-    if (!convert_manager(object, &manager))
-        return 0;
+static bool as_vector(const Manager *manager, Vector *vector) {
     const DLTensor *tensor = DESCRIPTION(manager);
     DLDataType dtype = tensor->dtype;
     const char *data = (const char *)tensor->data + tensor->byte_offset;
     if (tensor->ndim != 1 || dtype.code != kDLInt || dtype.lanes != 1 ||
         (dtype.bits != 32 && dtype.bits != 64) || !device_is_host(tensor->device) ||
-        manager->traits & (TRAITS_RAW | TRAIT_ABSENT) || (uintptr_t)data % (dtype.bits / 8)) {
-        PyErr_SetString(PyExc_TypeError, "expected a plain vector of int32 or int64 on the host");
+        manager->traits & (TRAITS_RAW | TRAIT_ABSENT) || (uintptr_t)data % (dtype.bits / 8))
+        return false;
+    *vector = (Vector){data, tensor->shape[0], tensor->strides[0], dtype.bits == 64};
+    return true;
+}
+
+static int convert_vector(PyObject *object, void *out) {
+    Manager *manager;
+    if (!convert_manager(object, &manager))
         return 0;
-    }
-    *(Vector *)out = (Vector){data, tensor->shape[0], tensor->strides[0], dtype.bits == 64};
-    return 1;
+    if (as_vector(manager, out))
+        return 1;
+    PyErr_SetString(PyExc_TypeError, "expected a plain vector of int32 or int64 on the host");
+    return 0;
 }
 
 /* Of the neighbours in a vector, how many fall and how many are equal. */
@@ -132,6 +137,30 @@ static PyObject *survey_rows(PyObject *Py_UNUSED(module), PyObject *args) {
                          (long long)at(&offsets, offsets.length - 1));
 }
 
+/* The bits of an index, if the parts of a compressed matrix are contiguous, fit each other and are
+ * in order. Otherwise 0. */
+static PyObject *width_if_sound(PyObject *Py_UNUSED(module), PyObject *args) {
+    Manager *parts[3];
+    Vector offsets, indices;
+    long long major, minor;
+    if (!PyArg_ParseTuple(args, "O&O&O&LL", convert_manager, &parts[0], convert_manager, &parts[1],
+                          convert_manager, &parts[2], &major, &minor))
+        return NULL;
+    const DLTensor *values = DESCRIPTION(parts[0]);
+    bool fits =
+        as_vector(parts[1], &offsets) && as_vector(parts[2], &indices) && values->ndim == 1 &&
+        values->shape[0] == indices.length && values->strides[0] == 1 && offsets.stride == 1 &&
+        indices.stride == 1 && offsets.is_wide == indices.is_wide && major >= 0 && minor >= 0 &&
+        offsets.length - 1 == major && (indices.is_wide || Py_MAX(major, minor) <= INT32_MAX) &&
+        at(&offsets, 0) == 0 && at(&offsets, major) == indices.length;
+    if (!fits)
+        return PyLong_FromLong(0);
+    PyThreadState *state = pause_for(offsets.length + indices.length);
+    int found = find_in_rows(&offsets, &indices, minor);
+    resume(state);
+    return PyLong_FromLong(found ? 0 : indices.is_wide ? 64 : 32);
+}
+
 static PyObject *survey_coordinates(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *columns, *shape;
     Vector axes[MAX_DIMS];
@@ -156,6 +185,7 @@ static PyObject *survey_coordinates(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef functions[] = {
     {"survey_rows", survey_rows, METH_VARARGS, NULL},
+    {"width_if_sound", width_if_sound, METH_VARARGS, NULL},
     {"survey_coordinates", survey_coordinates, METH_VARARGS, NULL},
     {0},
 };

@@ -123,7 +123,7 @@ def _target_for(sharding: Any) -> object:
 
 
 def _device_of(example: Any) -> object:
-    array = example if isinstance(example, jax.Array) else getattr(example, "data", None)
+    array: Any = example if isinstance(example, jax.Array) else getattr(example, "data", None)
     is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     return _target_for(array.sharding) if is_placed else None
 

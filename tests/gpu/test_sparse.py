@@ -1,10 +1,9 @@
-"""Sparse and ragged arrays among cupyx, SciPy and PyTorch on CUDA. Run by scripts/gpu."""
+"""Sparse and ragged arrays between cupyx and PyTorch, on CUDA and the host. Run by scripts/gpu."""
 
 import cupy
 import cupyx.scipy.sparse
 import numpy as np
 import pytest
-import scipy.sparse as sp
 import torch
 from numpy.testing import assert_array_equal
 
@@ -15,17 +14,16 @@ DENSE = np.array([[0, 1, 2], [0, 0, 0], [3, 0, 4]], np.float32)
 
 
 @pytest.mark.parametrize("format", ["coo", "csr", "csc"])
-def test_from_scipy_to_cupy_to_pytorch_and_back(format):
-    a = sp.coo_array(DENSE).asformat(format)
+def test_from_the_host_to_cupy_to_pytorch_and_back(format):
+    a = torch.tensor(DENSE).to_sparse(layout=getattr(torch, f"sparse_{format}"))
     assert dl.explain(a, "cupy").reasons == ("device",)
     c = dl.to(a, "cupy")
     assert cupyx.scipy.sparse.issparse(c) and c.format == format
-    assert_array_equal(c.get().toarray(), DENSE)
+    assert_array_equal(dl.to(c, a).to_dense(), DENSE)
     assert dl.explain(c, "torch").reasons == (("format",) if format == "coo" else ())
     t = dl.to(c, "torch")
     assert t.is_cuda and dl.shares_memory(t, c.data)
     assert dl.to(t, "cupy", copy=False).data.data.ptr == c.data.data.ptr
-    assert_array_equal(dl.to(t, "numpy").toarray(), DENSE)
     assert_array_equal(dl.to(t, "torch", device="cpu").to_dense(), DENSE)
 
 
@@ -39,10 +37,10 @@ def test_disorder_is_mended_and_stays_on_its_device():
 
 
 def test_a_bad_index_does_not_reach_the_host():
-    c = dl.to(sp.csr_array(DENSE), "cupy")
+    c = dl.to(torch.tensor(DENSE).to_sparse_csr(), "cupy")
     dl.copy_into(c.indices, np.int32([1, 2, 0, 3]))
     with pytest.raises(ValueError, match="index 3 is out of range"):
-        dl.to(c, "numpy")
+        dl.to(c, "torch", device="cpu")
 
 
 def test_ragged():

@@ -74,6 +74,16 @@ def test_compressed_arguments(layout, callee):
     assert_allclose(torch.autograd.grad(loss, a)[0].to_dense(), WEIGHTS * (TIDY.dense() != 0))
 
 
+@pytest.mark.parametrize("kind", [jsparse.BCSR, jsparse.CSC])
+def test_a_compressed_result_too_large_to_be_dense(kind):
+    size = 200_000
+    f = dl.wrap(
+        lambda v: kind((v, jnp.arange(size), jnp.arange(size + 1)), shape=(size, size)), "jax"
+    )
+    found = gradient("torch", lambda v: f(v).values() * 2, np.ones(size, np.float32))
+    assert found.unique().tolist() == [2]
+
+
 def test_padding_gets_no_gradient():
     a = jsparse.BCSR.fromdense(jnp.eye(2), nse=4)
     f = dl.wrap(lambda a: 2 * a, "torch")

@@ -163,8 +163,6 @@ class Conversion:
         shape = (self.count,) if self.dense else (self.count, *tensor.shape[1:])
 
         def make() -> Any:
-            if stored.is_whole:
-                crossing.read(stored.array, "values")  # refuses those that have a gradient
             values = _capsule.as_ndarray(host_copy(crossing.fetched(tensor), tensor.dtype))
             return (arrangement.apply(values) if arrangement and is_moved else values).reshape(
                 shape
@@ -194,38 +192,24 @@ def _check_dtype(form: SparseForm, dtype: dtypes.DType) -> None:
 
 def share_compressed(sparse: Sparse, request: Request) -> Any:
     """The usual case in few steps: a sound and sorted CSR or CSC matrix on the host, all of whose
-    parts another framework shares. None for anything else, which `cross` then explains."""
-    framework, name = request.framework, sparse.format
+    parts another framework shares. None for anything else, which is left to `cross`."""
+    framework, name, shape = request.framework, sparse.format, sparse.shape
     form: SparseForm | None = getattr(parts.of(framework.name), "SPARSE", None)
     is_plain = name != "coo" and sparse.made_from is None and sparse.home != framework.name
-    if not (is_plain and form and name in form.widths and request.changes_nothing()):
+    if not (is_plain and form and len(shape) == 2 and request.changes_nothing()):
         return None
-    given = sparse.values, *sparse.indices
+    given, core = (sparse.values, *sparse.indices), framework.core
     try:
-        values, offsets, indices = [
-            _capsule.read(x, framework.core, None, False, True) for x in given
-        ]
-        assert values is not None and offsets is not None and indices is not None
-        found = _capsule.survey_rows(offsets, indices, sparse.shape[name == "csr"])
-    except (BridgeError, TypeError, ValueError):
-        return None
-    width = indices.dtype
-    if (
-        found != (0, 0, indices.size)
-        or (values.shape, offsets.size) != (indices.shape, sparse.shape[name == "csc"] + 1)
-        or (values.strides, offsets.strides, indices.strides) != ((1,),) * 3
-        or (offsets.dtype is not width or width.bits not in form.widths[name])
-        or (form.dtypes is not None and values.dtype not in form.dtypes)
-        or max(sparse.shape) >= 2**31
-    ):
-        return None
-    try:
-        shared = _capsule.to(given, framework.core, copy=False, writable=request.writable)
+        tensors: Any = [_capsule.read(part, core, None, False, True) for part in given]
+        bits = _capsule.width_if_sound(*tensors, *(shape if name == "csr" else shape[::-1]))
+        if bits not in form.widths.get(name, ()):
+            return None
+        if form.dtypes is not None and tensors[0].dtype not in form.dtypes:
+            return None
+        shared = _capsule.to(given, core, copy=False, writable=request.writable)
     except BridgeError:
         return None
-    return form.build(
-        Sparse(None, name, sparse.shape, shared[0], shared[1:], "apart", True, True), None
-    )
+    return form.build(Sparse(None, name, shape, shared[0], shared[1:], "apart", True, True), None)
 
 
 def cross(x: Any, sparse: Sparse, crossing: Crossing) -> Any:
@@ -246,6 +230,8 @@ def cross(x: Any, sparse: Sparse, crossing: Crossing) -> Any:
     conversion.plan(crossing.reaches_host(tensor))
 
     values = _private(conversion.values(Part(tensor, sparse.values)), sparse)
+    if is_own and not (isinstance(values, Part) and values.is_whole):
+        crossing.read(sparse.values, "values")  # raises if that would cut their gradient
     indices = conversion.cross_indices()
     crossed = crossing.part(".values", values, request, False)
     if crossing.observer is not None:

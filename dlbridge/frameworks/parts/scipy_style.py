@@ -29,7 +29,7 @@ def build(module: Any, sparse: Sparse, source: Any) -> Any:
         result = matrix(result, copy=False)  # made from parts, it would narrow their indices
     if not is_coo:
         # The constructor copies a part that is a view of much more memory.
-        result.data, result.indices, result.indptr = given
+        result.data, result.indptr, result.indices = sparse.values, *parts
     if sparse.is_sorted and sparse.is_unique:
         result.has_canonical_format = True
     return result

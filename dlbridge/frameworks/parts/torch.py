@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,6 +55,16 @@ def take_apart(x: Any) -> Sparse | Rows:
     return Sparse("torch", name, shape, x.values(), indices, "apart", True, True)
 
 
+def _compressed_in_graph(sparse: Sparse) -> Any:
+    """By way of COO, since the backward pass of the usual constructor makes the matrix dense."""
+    offsets, minor = sparse.indices
+    major = torch.repeat_interleave(offsets.diff().long(), output_size=len(minor))
+    is_csr = sparse.format == "csr"
+    indices = torch.stack([major, minor.long()] if is_csr else [minor.long(), major])
+    coo = _build(replace(sparse, format="coo", indices=(indices,), is_sorted=is_csr), None)
+    return coo.coalesce().to_sparse(layout=_LAYOUTS[sparse.format])
+
+
 def _build(sparse: Sparse, source: Any) -> Any:
     values, shape = sparse.values, sparse.shape
     # Without device=, it would move the parts to the default one.
@@ -66,6 +77,8 @@ def _build(sparse: Sparse, source: Any) -> Any:
             check_invariants=False,
             is_coalesced=sparse.is_sorted and sparse.is_unique,
         )
+    if values.requires_grad:
+        return _compressed_in_graph(sparse)
     layout = _LAYOUTS[sparse.format]
     return torch.sparse_compressed_tensor(
         *sparse.indices, values, shape, layout=layout, device=values.device, check_invariants=False
