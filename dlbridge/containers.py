@@ -156,6 +156,8 @@ def _object(x: Any, storage: str, keys: Any, items: list[Any], attributes: dict[
     for name, value in attributes.items():
         if name in keys and items[keys.index(name)] is value:
             aliases.append((name, keys.index(name)))
+        elif name == "_metadata" and type(x) is OrderedDict:
+            kept[name] = value  # a state_dict's versions, which are slow to search
         elif _holds_array(value, x):
             names.append(name)
         else:
