@@ -24,7 +24,7 @@ from dlbridge.eager.locks import new_lock
 from dlbridge.ops import _rules
 from dlbridge.ops._creation import full
 from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, Pointwise, Rule
-from dlbridge.ops._elementwise import exp, log, log1p, real, sign, sin, sqrt, where
+from dlbridge.ops._elementwise import cos, exp, log, log1p, real, sign, sin, sqrt, where
 
 _LIBRARIES = {"cupy": "cupyx.scipy.special", "torch": "torch.special", "jax": "jax.scipy.special"}
 _NOT_UFUNCS = ("polygamma", "sinc", "zeta")
@@ -59,6 +59,33 @@ def _boxcox_by_power(logarithm: Any, power: Any) -> Any:
     return logarithm**2 * _sp.hyp1f1(2, 3, power * logarithm) / 2
 
 
+def _erfcx_slope(x: Any) -> Any:
+    """Far out the two terms cancel, so there it is the asymptotic series, to 10 terms."""
+    is_far = real(x) > 10
+    near, far = where(is_far, 0, x), where(is_far, x, 10)
+    step, series = (1 / far) ** 2 / 2, 0
+    for odd in range(19, 0, -2):
+        series = -odd * step * (1 + series)
+    return where(is_far, _ERF * series, 2 * near * _sp.erfcx(near) - _ERF)
+
+
+def _log_ndtr_slope(x: Any) -> Any:
+    """The density over `ndtr`. In the left tail both underflow, and their logarithms cancel."""
+    is_left = real(x) < 0
+    left, right = where(is_left, x, 0), where(is_left, 0, x)
+    tail = 2 / _sp.erfcx(-left / math.sqrt(2))
+    return _NORMAL * where(is_left, tail, exp(-right * right / 2) / _sp.ndtr(right))
+
+
+def _rgamma_slope(x: Any) -> Any:
+    """By reflection on the left, where `psi` has poles and `rgamma` is smooth."""
+    is_left = real(x) < 0.5
+    mirrored, right = where(is_left, 1 - x, 1), where(is_left, 1, x)
+    angle = math.pi * mirrored
+    reflected = _sp.gamma(mirrored) * (cos(angle) + sin(angle) * _sp.psi(mirrored) / math.pi)
+    return -where(is_left, reflected, _sp.rgamma(right) * _sp.psi(right))
+
+
 def _neighbours(bessel: Callable[..., Any], sign: int, v: Any, x: Any) -> Any:
     return (bessel(v - 1, x) + sign * bessel(v + 1, x)) / 2
 
@@ -82,7 +109,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "entr": (lambda x: -1 - log(x),),
     "erf": (lambda x: _ERF * exp(-x * x),),
     "erfc": (lambda x: -_ERF * exp(-x * x),),
-    "erfcx": (lambda x: 2 * x * _sp.erfcx(x) - _ERF,),
+    "erfcx": (_erfcx_slope,),
     "erfinv": (lambda x: exp(_sp.erfinv(x) ** 2) / _ERF,),
     "exp1": (lambda x: -exp(-x) / x,),
     "exp10": (lambda x: math.log(10) * _sp.exp10(x),),
@@ -116,7 +143,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "k0": (lambda x: -_sp.k1(x),),
     "k1": (lambda x: -_sp.k0(x) - _sp.k1(x) / x,),
     "kl_div": (lambda x, y: log(x / y), lambda x, y: 1 - _ratio(x, y)),
-    "log_ndtr": (lambda x: _NORMAL * exp(-x * x / 2 - _sp.log_ndtr(x)),),
+    "log_ndtr": (_log_ndtr_slope,),
     "loggamma": (lambda x: _sp.psi(x),),
     "logit": (lambda x: 1 / (x * (1 - x)),),
     "ndtr": (lambda x: _NORMAL * exp(-x * x / 2),),
@@ -132,7 +159,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     ),
     "psi": (lambda x: _sp.polygamma(1, x),),
     "rel_entr": (lambda x, y: log(x / y) + 1, lambda x, y: -_ratio(x, y)),
-    "rgamma": (lambda x: -_sp.rgamma(x) * _sp.psi(x),),
+    "rgamma": (_rgamma_slope,),
     "sinc": (lambda x: -(math.pi**2) * x / 3 * _sp.hyp0f1(2.5, -((math.pi * x) ** 2) / 4),),
     "stdtr": (None, _t_density),
     "stdtrit": (None, lambda n, p: 1 / _t_density(n, _sp.stdtrit(n, p))),

@@ -58,6 +58,21 @@ def check_slopes(name):
     dl.check_gradients(of_varying, varying, order=2, atol=1e-5, rtol=1e-5)
 
 
+def check_slopes_in_tails_and_at_poles():
+    for f, points in [
+        (special.log_ndtr, [-1e5, -1e4, -300, -1, 0, 3]),
+        (special.erfcx, [-2, 0, 10.5, 300, 1e4, 1e9]),
+        (special.rgamma, [-3, -1.5, -1, 0, 0.5, 4]),
+    ]:
+        x = np.array(points, float)
+        step = 1e-6 * np.maximum(abs(x), 1)
+        expected = (f(x + step) - f(x - step)) / (2 * step)
+        gradient = dl.grad(lambda x, f=f: dl.ops.sum(f(x)))
+        np.testing.assert_allclose(gradient(x), expected, rtol=1e-7)
+        np.testing.assert_allclose(gradient(x.astype("float32")), expected, rtol=1e-5)
+        assert np.isfinite(np.asarray(dl.jvp(gradient, (x,), (np.ones(6),))[1])).all()
+
+
 def check_a_missing_rule_matters_only_on_the_path():
     def welch(x):
         return stats.ttest_ind(x, dl.asarray(B), equal_var=False)
@@ -97,6 +112,7 @@ def calls():
     yield "fftconvolve", lambda: check(scipy.signal.fftconvolve, A, B)
     for name in _SLOPES:
         yield f"slopes of {name}", partial(check_slopes, name)
+    yield "tails and poles", check_slopes_in_tails_and_at_poles
     yield "a missing rule", check_a_missing_rule_matters_only_on_the_path
     yield "wrap", check_pytorch_gets_gradients
     yield "trace", check_tracing
