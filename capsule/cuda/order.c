@@ -139,13 +139,20 @@ static CUresult add_user(Order *order, const Stream *stream) {
     if (is_origin && !stream_is_lasting(stream))
         stream = &order->origin; /* whose framework may know the stream better */
     bool is_new = !has_user(order, stream);
-    if (is_new && stream_is_lasting(stream) && order->user_count < MAX_USERS) {
+    Stream unwatched = is_new && !stream_is_lasting(stream) ? *stream : (Stream){0};
+    if (is_new && !unwatched.handle) {
+        if (order->user_count == MAX_USERS) { /* the oldest has most likely done its work */
+            unwatched = order->users[0];
+            memmove(order->users, order->users + 1, (size_t)--order->user_count * sizeof(Stream));
+        }
         keep(&order->users[order->user_count++], stream);
-    } else if (is_new) {
-        order->unwatched_devices |= UINT64_C(1) << stream->device;
-        result = mark(order, stream);
+    }
+    if (unwatched.handle) {
+        order->unwatched_devices |= UINT64_C(1) << unwatched.device;
+        result = mark(order, &unwatched);
     }
     UNLOCK();
+    Py_XDECREF(unwatched.keeper);
     return result;
 }
 

@@ -276,3 +276,12 @@ def test_a_move_on_a_numbered_stream_of_the_other_device(gpu, default):
     y = dl.to(x, "dlbridge", device="cuda:1", stream=there)
     assert x.deleted == 0
     assert (gpu.read(y.data_ptr, SIZE, there, device=1) == 7).all()
+
+
+@on_stand_in
+def test_a_reader_waits_for_the_writes_of_any_number_of_streams(gpu):
+    t, streams = dl.asarray(np.zeros(40, "u1"), device="cuda"), [dl.Stream() for _ in range(40)]
+    for place, stream in enumerate(streams):
+        t.__dlpack__(stream=stream)
+        gpu.fill(t.data_ptr + place, 1, 1, stream.handle)
+    assert dl.to(t, "numpy").sum() == 40

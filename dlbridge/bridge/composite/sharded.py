@@ -13,7 +13,8 @@ from dlbridge.bridge.copying import fill
 from dlbridge.bridge.decisions import Request
 from dlbridge.devices import is_host, parse_device
 from dlbridge.frameworks import Chunks
-from dlbridge.frameworks.parts.forms import Region, Sharded
+from dlbridge.frameworks.base import Region
+from dlbridge.frameworks.parts.forms import Sharded
 
 
 def _common(one: Region, other: Region) -> Region:

@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from dlbridge.dtypes import DType
 from dlbridge.errors import UnsupportedError
-from dlbridge.frameworks.base import Composite
-from dlbridge.frameworks.base import Region as Region
+from dlbridge.frameworks.base import Composite, Region, Sharding
 
 Stacking = Literal["apart", "by_axis", "by_entry"]
 """How coordinates are stored: as a vector for each axis, as one array of [axes, entries], or as

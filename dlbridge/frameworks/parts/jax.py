@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from dlbridge.errors import ArgumentError, type_name
-from dlbridge.frameworks.base import Sharding
-from dlbridge.frameworks.parts.forms import Region, Sharded, Sparse, SparseForm, refusal
+from dlbridge.frameworks.base import Region, Sharding
+from dlbridge.frameworks.parts.forms import Sharded, Sparse, SparseForm, refusal
 
 
 def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
