@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import resource
@@ -70,6 +71,23 @@ def every_route(method):
         assert pool.submit(add_one, made).result().data_ptr == made.data_ptr
         assert values(made) == {10} and values(pool.submit(full, 5).result()) == {5}
     del t, first, second, made
+    assert eventually(lambda: not arena_files())
+
+
+def joblib_workers():
+    full(0)  # before joblib is imported
+    from joblib import Parallel, delayed
+    from joblib.externals.loky import get_reusable_executor
+
+    tensors = [full(value) for value in range(3)]
+    returned = Parallel(2)(map(delayed(add_one), tensors))
+    assert list(map(values, tensors)) == [{1}, {2}, {3}]
+    assert [t.data_ptr for t in returned] == [t.data_ptr for t in tensors]
+    (made,) = Parallel(2)([delayed(full)(7)])
+    get_reusable_executor(reuse=True).shutdown()
+    assert values(dl.attach(dl.handle(made))) == {7}
+    del tensors, returned, made
+    gc.collect()
     assert eventually(lambda: not arena_files())
 
 

@@ -16,6 +16,7 @@ from tests.support import ROOT, run_python
         "every_route('forkserver')",
         "every_route('spawn')",
         "dataloader_workers()",
+        "joblib_workers()",
         "dropped_right_after_put()",
         "sender_exits_before_its_message_is_read()",
         "sender_is_killed()",

@@ -10,8 +10,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.reading import not_an_array, read
-from dlbridge.bridge.sharing import arenas, handles
-from dlbridge.bridge.sharing import sending as sending  # teaches multiprocessing
+from dlbridge.bridge.sharing import arenas, handles, sending
 from dlbridge.bridge.sharing.arenas import ALIGNMENT, Block, View
 from dlbridge.bridge.sharing.opening import IS_BUILT, Address, GoneError
 from dlbridge.containers import Columns, map_leaves
@@ -121,6 +120,7 @@ def share(x: Any) -> Any:
     Tensor([7., 0., 0.], dtype=float64)
     """
     _check_platform("share")
+    sending.teach_picklers()
     plan = _Plan()
     planned = map_leaves(plan.leaf, x)
     if not plan.arrays:
@@ -193,6 +193,7 @@ def attach(text: str, to: Any = "dlbridge") -> Any:
     Tensor([1., 1.], dtype=float32)
     """
     _check_platform("attach")
+    sending.teach_picklers()
     text = text.decode("utf-8", "replace") if isinstance(text, bytes) else text
     if not isinstance(text, str):
         raise ArgumentTypeError(f"attach() takes the text of a dl.handle(), not {a_type(text)}.")

@@ -34,6 +34,7 @@ _AFTER_QUEUES = -10  # at exit, a queue is flushed with priority -5
 _LINGER_SECONDS = 0.5
 _KEEP_SECONDS = 60
 _LOOK_MILLISECONDS = 100
+_LOKY = ("loky.backend.reduction", "joblib.externals.loky.backend.reduction")
 _KEEPER = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import keep; keep()"
 
 
@@ -201,9 +202,15 @@ def _send_tensor(tensor: Tensor) -> Any:
     return _receive_tensor, (block, *View.of(tensor, block))
 
 
+def teach_picklers() -> None:
+    """loky, which runs joblib's workers, has its own table. It is not imported for this."""
+    for pickler in (ForkingPickler, *filter(None, map(sys.modules.get, _LOKY))):
+        pickler.register(Tensor, _send_tensor)
+        pickler.register(Block, _send_block)
+
+
 if IS_BUILT:
-    ForkingPickler.register(Tensor, _send_tensor)
-    ForkingPickler.register(Block, _send_block)
+    teach_picklers()
     os.register_at_fork(after_in_child=_forget_outbox)
     multiprocessing.util.register_after_fork(_Outbox, _prepare_exit)
     _prepare_exit()
