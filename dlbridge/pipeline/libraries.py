@@ -91,6 +91,11 @@ def _pyarrow(source: Any, columns: Columns, size: int | None) -> Source | None:
     return Source(lambda: source.to_batches(**options), layout=layout)
 
 
+def _delta(table: Any, columns: Columns, size: int | None) -> Source | None:
+    is_table = hasattr(table, "to_pyarrow_dataset")
+    return _pyarrow(table.to_pyarrow_dataset(), columns, size) if is_table else None
+
+
 def _lance(dataset: Any, columns: Columns, size: int | None) -> Source | None:
     if not hasattr(dataset, "get_fragments"):
         return Source(dataset.to_batches) if hasattr(dataset, "to_batches") else None
@@ -167,6 +172,7 @@ def _transformed(batch: dict[str, Any]) -> dict[str, Any]:
 OPENERS: dict[str, Callable[[Any, Columns, int | None], Source | None]] = {
     "ray": _ray,
     "pyarrow": _pyarrow,
+    "deltalake": _delta,
     "lance": _lance,
     "polars": _polars,
     "duckdb": _duckdb,

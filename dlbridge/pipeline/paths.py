@@ -54,11 +54,6 @@ def _entries(folder: Path) -> list[Path]:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise _unreadable(folder, error) from error
-    if any(p.name == "_delta_log" or p.name.endswith(".metadata.json") for p in entries):
-        raise SourceError(
-            f"{folder} belongs to a Delta Lake or Iceberg table, whose files also hold deleted "
-            "rows. Open the table with its own library, and pass its PyArrow dataset."
-        )
     return [entry for entry in entries if not _is_hidden(entry)]
 
 
@@ -91,9 +86,28 @@ def _matches(pattern: str) -> list[Path]:
     return [p for folder in folders for p in _matches(str(glob.escape(str(folder)) / tail))]
 
 
+def _holds_a_table(folder: Path) -> bool:
+    is_iceberg = folder.name == "data" and any(folder.parent.glob("metadata/*.metadata.json"))
+    return is_iceberg or os.path.exists(folder / "_delta_log")
+
+
+def _refuse_tables(folder: Path, root: Path) -> None:
+    """Only its log says which of a table's files count. A partition's log lies above the root."""
+    for place in (folder, *folder.parents):
+        if _holds_a_table(place):
+            raise SourceError(
+                f"{place} belongs to a Delta Lake or Iceberg table, whose files also hold deleted "
+                "rows. Open the table with its own library, and pass a DeltaTable or Arrow data."
+            )
+        if "=" not in place.name and root not in place.parents:
+            return
+
+
 def _data_files(starts: list[Path], root: Path, name: str) -> list[Found]:
     """Notes beside the data are left out. A file that is named like the data must be data."""
     paths = sorted(path for path in _walk(starts) if not path.is_dir())
+    for folder in dict.fromkeys(path.parent for path in paths):
+        _refuse_tables(folder.resolve(), root.resolve())
     formats = {path: _format(path) if path.is_file() else None for path in paths}
     suffixes = _SUFFIXES | {path.suffix.lower() for path in paths if formats[path]}
     for path in paths:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
@@ -103,6 +104,35 @@ def test_data_is_never_left_out_in_silence(name, text, message):
     Path(name).write_text(text)
     with pytest.raises(OSError, match=message):
         read(".")
+
+
+@pytest.mark.parametrize("log", ["t/data/_delta_log/0.json", "t/metadata/v1.metadata.json"])
+@pytest.mark.parametrize(
+    "source", ["t", "t/data", "t/data/y=1", "t/data/y=1/*.parquet", "t/*/*/*.parquet", "link"]
+)
+def test_no_part_of_a_table_with_a_log_is_read_as_plain_files(log, source):
+    write("t/data/y=1/current.parquet", n=[1])
+    write("t/data/y=1/deleted.parquet", n=[1])
+    Path(log).parent.mkdir()
+    Path(log).write_text("{}")
+    os.symlink("t/data/y=1", "link")
+    with pytest.raises(OSError, match="deleted rows"):
+        read(source)
+    assert read(["t/data/y=1/current.parquet"]) == {"n": [1]}
+
+
+def test_files_near_a_table_are_not_taken_for_its_own():
+    write("export/a.parquet", n=[1])
+    Path("export/a.metadata.json").write_text("{}")
+    Path("_delta_log").mkdir()
+    assert read("export") == {"n": [1]}
+
+
+def test_a_delta_table_is_read_through_its_dataset():
+    write("current.parquet", n=[1, 2], m=[3, 4])
+    members = {"__module__": "deltalake.table"}
+    members["to_pyarrow_dataset"] = lambda _: pyarrow.dataset.dataset("current.parquet")
+    assert read(type("DeltaTable", (), members)(), columns=["n"]) == {"n": [1, 2]}
 
 
 def test_a_relative_path_outlasts_a_change_of_directory():
