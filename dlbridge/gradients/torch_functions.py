@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from dlbridge._capsule import to
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.systems import array_framework
-from dlbridge.gradients.systems.torch import modules, recomputing, state
+from dlbridge.gradients.systems.torch import modules, recomputing, running, state
 from dlbridge.gradients.wrapping import wrap
 
 Tensors = Mapping[str, Any]
@@ -91,7 +91,7 @@ class _Module:
         setup = partial(self._holding, parameters, {name: parameters[name] for name in fixed})
 
         def forward() -> Any:
-            result = self.module(*args, **kwargs)
+            result = self._forward(parameters, args, kwargs)
             for name in fixed:
                 if not modules.is_same(self.module.get_buffer(name), parameters[name]):
                     raise GradientError(
@@ -104,8 +104,31 @@ class _Module:
         with recomputing.repeating(setup):
             return setup(forward)
 
-    def _check(self, what: str, given: Any, needed: list[str]) -> set[str]:
-        """The names beyond those needed."""
+    def _forward(self, parameters: Tensors, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Refuses an update of a parameter, which cannot reach another framework's array."""
+        originals = running.originals()
+        if originals is None:
+            return self.module(*args, **kwargs)
+        # An alias keeps the old memory if the module assigns to `.data`.
+        given = {
+            name: originals.get(id(x), x).detach()
+            for name, x in parameters.items()
+            if isinstance(x, torch.Tensor) and x.layout is torch.strided
+        }
+        result = self.module(*args, **kwargs)
+        for name, old in given.items():
+            if modules.was_updated(parameters[name], old):
+                raise GradientError(
+                    f"{self.__name__} changes its parameter {name} while it runs, and the change "
+                    "would be lost. If it initialises itself from data, call it once before "
+                    "as_function. Apply a constraint, such as max_norm, in your own training step."
+                )
+        return result
+
+    def _check(
+        self, what: str, given: Any, needed: list[str], known: Iterable[str] = ()
+    ) -> set[str]:
+        """The names beyond those needed. They must be `known`, or in `state_dict()`."""
         if not isinstance(given, Mapping):
             raise ArgumentTypeError(
                 f"the {what} must be a dict like the one from as_function, not {a_type(given)}."
@@ -113,7 +136,7 @@ class _Module:
         if missing := set(needed).difference(given):
             raise ArgumentError(f"the {what} lack {', '.join(sorted(missing))}.")
         extra = set(given).difference(needed)
-        if extra and (unknown := extra - set(self.module.state_dict())):
+        if extra and (unknown := extra.difference(known, self.module.state_dict())):
             raise ArgumentError(f"the module has no {', '.join(sorted(unknown))}.")
         return extra
 
@@ -135,9 +158,9 @@ class _PureModule(_Module):
     def __call__(
         self, parameters: Tensors, buffers: Tensors, seed: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        extra = self._check("parameters", parameters, self.trained)
-        self._check("state's buffers", buffers, self.persistent)
         own = dict(self.module.named_buffers())
+        extra = self._check("parameters", parameters, self.trained)
+        self._check("state's buffers", buffers, self.persistent, own)
         if misplaced := extra.intersection(own) or set(buffers).difference(own):
             raise ArgumentError(
                 f"{', '.join(sorted(misplaced))} must go in the other dict: the state holds the "
@@ -147,9 +170,16 @@ class _PureModule(_Module):
         setup = partial(self._holding, parameters, {**caches, **buffers})
 
         def forward() -> Any:
-            result = self.module(*args, **kwargs)
+            result = self._forward(parameters, args, kwargs)
             now = dict(self.module.named_buffers(remove_duplicate=False))
             self._drop_new_buffers(set(now).difference(before))
+            for name in caches.keys() - buffers.keys():
+                if name in now and modules.was_updated(now[name], caches[name]):
+                    raise GradientError(
+                        f"{self.__name__} updates its buffer {name}, which has persistent=False, "
+                        "so the update would be lost. Add it to the state under that name. If it "
+                        "is a cache, call a fresh module on your largest input before as_function."
+                    )
             return result, {name: now[name].to(x.dtype) for name, x in buffers.items()}
 
         before = [name for name, _ in self.module.named_buffers(remove_duplicate=False)]

@@ -106,6 +106,55 @@ def test_buffers_among_the_parameters_of_a_plain_apply_are_read_but_not_updated_
     assert_close(jax.jit(apply)(everything, X), X - X[0])
 
 
+class Centred(nn.Module):
+    """Sets its shift from the first batch, as the ActNorm layer of a normalising flow does."""
+
+    def __init__(self, assigns):
+        super().__init__()
+        self.assigns, self.shift = assigns, nn.Parameter(torch.zeros(3))
+        self.register_buffer("ready", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.ready:
+            if self.assigns:
+                self.shift.data = x.detach().mean(0)
+            else:
+                self.shift.data.copy_(x.mean(0))
+            self.ready.fill_(True)
+        return x - self.shift
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_parameter_is_not_updated_in_vain(assigns, transform):
+    module = Centred(assigns)
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    with pytest.raises(RuntimeError, match="changes its parameter shift"):
+        jax.block_until_ready(transform(apply)(parameters, state, None, jnp.array(X)))
+    assert not parameters["shift"].any()
+    module(torch.tensor(X))
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    assert_close(transform(apply)(parameters, state, None, jnp.array(X))[0], X - X.mean(0))
+
+
+def test_a_constraint_is_refused_only_when_it_changes_the_parameter():
+    apply, _ = dl.as_function(nn.Embedding(2, 1, max_norm=1.0), "jax")
+    assert apply({"weight": jnp.array([[0.5], [jnp.nan]])}, jnp.array([0])) == 0.5
+    with pytest.raises(dl.BridgeError, match="changes its parameter weight"):
+        apply({"weight": jnp.array([[2.0], [0.0]])}, jnp.array([0]))
+
+
+def test_a_buffer_that_is_not_persistent_is_carried_or_refused():
+    module = nn.BatchNorm1d(3)
+    module.register_buffer("running_mean", torch.zeros(3), persistent=False)
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    with pytest.raises(dl.BridgeError, match="running_mean, which has persistent=False"):
+        apply(parameters, state, None, jnp.array(X))
+    _, state = apply(parameters, {**state, "running_mean": jnp.zeros(3)}, None, jnp.array(X))
+    assert_close(state["running_mean"], 0.1 * X.mean(0))
+    assert not module.running_mean.any()
+
+
 def noisy_layer(parameters, state, key, x):
     y = (x @ parameters["w"] - state["mean"]) * jax.random.bernoulli(key, 0.7, x.shape)
     return y, {"mean": 0.5 * state["mean"] + x.mean(0), "count": state["count"] + 1}

@@ -143,6 +143,15 @@ def is_same(x: Any, other: Any) -> bool:
     return is_unchanged(x.to(other.dtype), private.unwrap(other))
 
 
+def was_updated(x: Any, old: Any) -> bool:
+    """Whether `x` has other values than `old`, which is its copy or its earlier alias."""
+    with private.outside_transforms():
+        x, old = private.unwrap(x).detach(), private.unwrap(old).detach()
+        if (x.dtype, x.device, x.shape) != (old.dtype, old.device, old.shape):
+            return True
+        return not (x.is_set_to(old) or bool(((x == old) | (x.isnan() & old.isnan())).all()))
+
+
 @contextmanager
 def substituted(saved: Sequence[SavedBuffer]) -> Iterator[None]:
     """Gives modules copies of their earlier buffers, which they are free to update."""

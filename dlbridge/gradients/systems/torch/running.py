@@ -3,6 +3,7 @@ buffers and use parameters of its own, as if it did none of that twice or to the
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -26,6 +27,19 @@ if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
 
 Arrays = Sequence[Any]
+
+
+class _Thread(threading.local):
+    originals: dict[int, Any] | None = None
+
+
+_thread = _Thread()
+
+
+def originals() -> dict[int, Any] | None:
+    """The caller's tensor for each copy that the running function was given, by the copy's id.
+    None outside a wrapped call, and in a run that is a repeat or has made-up values."""
+    return _thread.originals
 
 
 def history_of(signature: Signature) -> History:
@@ -108,11 +122,13 @@ class _Run:
         the forces from an energy."""
         signature, enabled = self.signature, torch.is_grad_enabled()
         private.set_grad_enabled(enabled or signature.differentiable)
+        outer, _thread.originals = _thread.originals, {} if self.lasts else None
         try:
             with recomputing.Intercepted():
                 outputs, structure = self._invoke()
         finally:
             private.set_grad_enabled(enabled)
+            _thread.originals = outer
         if self.moment.modules:
             recomputing.register(self.moment.around, outermost=True)
         for index in self.notes.get("older", ()):
@@ -148,7 +164,10 @@ class _Run:
     def _copies(self) -> list[Any]:
         for x in self.operands:
             sharing.note_copy("read_only", shapes.spec_of(x), "torch")
-        return [x.clone() for x in self.operands]
+        copies = [x.clone() for x in self.operands]
+        if _thread.originals is not None:
+            _thread.originals.update(zip(map(id, copies), self.operands, strict=True))
+        return copies
 
     def _invoke_watched(self, writes: bool) -> Outputs:
         """The first run in each mode. It finds the modules, and stops before a write."""
