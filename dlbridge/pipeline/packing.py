@@ -21,11 +21,12 @@ from dlbridge.bridge.sharing import arenas
 from dlbridge.bridge.sharing.arenas import Block, View
 from dlbridge.containers import Columns, map_leaves
 from dlbridge.devices import is_host
+from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.passing import is_passed, mark_passed, passes_through
 from dlbridge.pipeline.pieces import library_of
 from dlbridge.pipeline.pool import Loan, Pool
-from dlbridge.pipeline.reading import arrow, is_arrow, read_here
+from dlbridge.pipeline.reading import arrow, has_parts, is_arrow, read_here
 
 _LARGE = 2**15
 """From this many bytes, data that need not be in shared memory is still quicker there."""
@@ -42,10 +43,13 @@ class Packed(NamedTuple):
 
 
 class _Placed:
-    """Stands for an array. It arrives as `target`'s, or else as the consumer chooses."""
+    """Stands for an array. It arrives as `target`'s, or else as the consumer chooses.
 
-    def __init__(self, number: int, target: str | None = None) -> None:
-        self.arguments = number, target
+    A dense array is given by its number. A sparse or ragged one is itself in the pickle.
+    """
+
+    def __init__(self, array: object, target: str | None = None) -> None:
+        self.arguments = array, target
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Placed, self.arguments
@@ -115,7 +119,12 @@ class Packer:
 
     def _place_leaf(self, x: Any, path: str) -> Any:
         assert self._pool is not None
-        reading = None if passes_through(x) else read_here(x)
+        try:
+            reading = None if passes_through(x) else read_here(x)
+        except UnsupportedError:
+            if not has_parts(x):
+                raise
+            return _Placed(x)
         if reading is None:
             return x
         if isinstance(reading, dict):
@@ -198,8 +207,8 @@ def unpack(
         index, *view = arrays[number]
         return View(*view).on(loans[index].block, loans[index])
 
-    def arrive(number: int, target: str | None) -> Any:
-        x = tensor(number)
+    def arrive(array: object, target: str | None) -> Any:
+        x = tensor(array) if isinstance(array, int) else array
         return convert(x) if convert and target is None else _capsule.to(x, target)
 
     data = _capsule.as_ndarray(tensor(data)).data if isinstance(data, int) else data

@@ -10,9 +10,10 @@ import numpy as np
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.copying import host_copy
 from dlbridge.bridge.literals import read_literal
-from dlbridge.bridge.reading import read
+from dlbridge.bridge.reading import read, read_any
 from dlbridge.errors import ArgumentError, BridgeError, UnsupportedError, type_name
 from dlbridge.frameworks import Chunks, Consumer, Reading, framework_named
+from dlbridge.frameworks.base import Composite
 from dlbridge.pipeline.errors import needed
 from dlbridge.pipeline.pieces import Rows, library_of
 
@@ -33,6 +34,10 @@ def is_array(x: Any) -> bool:
         return look_at(x) is not None
     except BufferError:
         return True  # its column will say what is wrong with it
+
+
+def has_parts(x: Any) -> bool:
+    return isinstance(read_any(x, _OURS._replace(keeps=False)), Composite)
 
 
 def is_table(x: Any) -> bool:

@@ -314,3 +314,15 @@ def test_bad_input(attempt, error, message):
     with pytest.raises(error, match=message) as caught:
         attempt()
     assert isinstance(caught.value, dl.BridgeError)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sparse_results_become_the_targets(workers):
+    import scipy.sparse
+
+    matrix = scipy.sparse.random_array((300, 300), density=0.5, format="csr", dtype="float32")
+    parts = [slice(0, 0), slice(0, 2), slice(2, 300), slice(0, 298)]  # large ones use the pool
+    found = list(parallel_map(lambda rows: {"x": matrix[rows]}, parts, workers=workers, to="torch"))
+    for rows, batch in zip(parts, found, strict=True):
+        assert batch["x"].is_sparse_csr
+        assert np.array_equal(batch["x"].to_dense(), matrix[rows].toarray())
