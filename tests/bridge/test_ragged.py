@@ -145,8 +145,9 @@ def test_autograd_follows_the_values_within_pytorch_only():
     ],
 )
 def test_bad_offsets_are_refused(offsets, message):
-    with pytest.raises(ValueError, match=message):
-        dl.to(dl.Ragged(np.ones(3), np.array(offsets)), "torch")
+    for target in ("torch", "numpy"):
+        with pytest.raises(ValueError, match=message):
+            dl.to(dl.Ragged(np.ones(3), np.array(offsets)), target)
 
 
 @pytest.mark.parametrize(

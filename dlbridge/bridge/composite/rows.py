@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,7 +110,9 @@ def cross(x: Any, rows: Rows, crossing: Crossing) -> Any:
         rows = parts.of(target.name).take_apart(x)  # it may have been read from a detached view
     if is_own and (rows.home or not make):
         if request.changes_nothing():
-            return x  # unread, since it may hold tracers
+            with suppress(UnsupportedError):  # a tracer has no offsets to check
+                checked(*rows.chunks[0], rows.is_loose, crossing)
+            return x
         values = crossing.read(rows.chunks[0][0], "values", True)
         if isinstance(values, Tensor) and crossing.changes_nothing(values):
             return x

@@ -201,10 +201,13 @@ def share_compressed(sparse: Sparse, request: Request) -> Any:
     given, core = (sparse.values, *sparse.indices), framework.core
     try:
         tensors: Any = [_capsule.read(part, core, None, False, True) for part in given]
-        bits = _capsule.width_if_sound(*tensors, *(shape if name == "csr" else shape[::-1]))
-        if bits not in form.widths.get(name, ()):
+        values, offsets, indices = tensors
+        major, minor = shape if name == "csr" else shape[::-1]
+        if _capsule.width_if_sound(values, offsets, indices, major, minor) not in form.widths.get(
+            name, ()
+        ):
             return None
-        if form.dtypes is not None and tensors[0].dtype not in form.dtypes:
+        if form.dtypes is not None and values.dtype not in form.dtypes:
             return None
         shared = _capsule.to(given, core, copy=False, writable=request.writable)
     except BridgeError:
