@@ -111,7 +111,7 @@ class _Module:
             return self.module(*args, **kwargs)
         # An alias keeps the old memory if the module assigns to `.data`.
         given = {
-            name: originals.get(id(x), x).detach()
+            name: torch.detach(originals.get(id(x), x))
             for name, x in parameters.items()
             if isinstance(x, torch.Tensor) and x.layout is torch.strided
         }

@@ -63,7 +63,8 @@ def _erfcx_slope(x: Any) -> Any:
     """Far out the two terms cancel, so there it is the asymptotic series, to 10 terms."""
     is_far = real(x) > 10
     near, far = where(is_far, 0, x), where(is_far, x, 10)
-    step, series = (1 / far) ** 2 / 2, 0
+    step = (1 / far) ** 2 / 2
+    series: Any = 0
     for odd in range(19, 0, -2):
         series = -odd * step * (1 + series)
     return where(is_far, _ERF * series, 2 * near * _sp.erfcx(near) - _ERF)
