@@ -22,7 +22,7 @@ from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type
 from dlbridge.frameworks import Chunks
 from dlbridge.pipeline.delivery import log_copy, portable_device
 from dlbridge.pipeline.pool import empty_tensor
-from dlbridge.pipeline.reading import look_at
+from dlbridge.pipeline.reading import look_at, refuse_parts
 from dlbridge.tensors import summary
 
 _SHARED_FROM = 2**17
@@ -82,6 +82,7 @@ class _Collate:
 
     def _stack(self, samples: Sequence[Any], path: str) -> Any:
         first = samples[0]
+        refuse_parts(first, f"a sample{path and ' at '}{path}")
         if (node := take_apart(first)) is not None:
             steps = list(_by_step(node))
             columns = zip(*(self._values(first, steps, x, path) for x in samples), strict=True)

@@ -15,6 +15,7 @@ from dlbridge.frameworks import framework_of
 from dlbridge.pipeline.errors import check_columns, needed
 from dlbridge.pipeline.libraries import OPENERS, Columns, stream
 from dlbridge.pipeline.pieces import library_of, rows_of
+from dlbridge.pipeline.reading import refuse_parts
 from dlbridge.pipeline.recipes import Recipe
 from dlbridge.pipeline.sources import STEP_BYTES, Source, sliced, whole_batches
 
@@ -125,6 +126,7 @@ def _are_paths(source: Any) -> bool:
 
 def open_source(source: Any, recipe: Recipe, size: int | None, refilled: bool) -> Source:
     """`size` is the batch size. `refilled` is the user's word about an iterable of theirs."""
+    refuse_parts(source, "the source")
     kind = type(source)
     columns = recipe.columns
     if _are_paths(source):

@@ -18,12 +18,11 @@ from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.bridge.sharing import arenas
 from dlbridge.containers import Columns, map_leaves
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
-from dlbridge.frameworks.base import Ragged
 from dlbridge.pipeline.crews import Crew
 from dlbridge.pipeline.errors import count
 from dlbridge.pipeline.iterating import with_progress
 from dlbridge.pipeline.passing import mark_passed, passes_through
-from dlbridge.pipeline.reading import is_array, is_table, read_here
+from dlbridge.pipeline.reading import is_array, is_only_whole, is_table, read_here
 from dlbridge.pipeline.shipping import Shipment
 
 
@@ -32,10 +31,10 @@ def _convert(request: Request, x: Any, copy: bool | None = None) -> Any:
     return _capsule.to(x, target, copy=copy, device=request.device, writable=request.writable)
 
 
-def _with_own_ragged(request: Request, result: Any) -> Any:
-    """A `Ragged` travels as any container, so its parts have been converted one by one."""
+def _with_own_types(request: Request, result: Any) -> Any:
+    """A `Ragged` or a `BCOO` travels as a container, so its parts were converted one by one."""
     found: list[Any] = []
-    structure = trees.flatten(result, lambda x: isinstance(x, Ragged), found)
+    structure = trees.flatten(result, is_only_whole, found)
     return trees.unflatten(structure, map(partial(_convert, request), found)) if found else result
 
 
@@ -71,7 +70,7 @@ class Mapper:
         if self._shipment is None:
             for item in items:
                 result = map_leaves(partial(_detached, request), self._function(item))
-                yield _with_own_ragged(request, result)
+                yield _with_own_types(request, result)
             return
         idle, self._idle = self._idle, []  # a second pass at the same time gets its own workers
         crew = (
@@ -79,7 +78,7 @@ class Mapper:
         )
         try:
             with closing(crew.run(items, self._depth, partial(_convert, request))) as results:
-                yield from map(partial(_with_own_ragged, request), results)
+                yield from map(partial(_with_own_types, request), results)
         except BaseException as error:
             if again and isinstance(error, GeneratorExit):
                 self._idle = [crew]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from dlbridge.bridge.literals import read_literal
 from dlbridge.bridge.reading import read, read_any
 from dlbridge.errors import ArgumentError, BridgeError, UnsupportedError, type_name
 from dlbridge.frameworks import Chunks, Consumer, Reading, framework_named
-from dlbridge.frameworks.base import Composite
+from dlbridge.frameworks.base import Composite, Ragged
+from dlbridge.frameworks.parts import owner_of
 from dlbridge.pipeline.errors import needed
 from dlbridge.pipeline.pieces import Rows, library_of
 
@@ -38,6 +40,26 @@ def is_array(x: Any) -> bool:
 
 def has_parts(x: Any) -> bool:
     return isinstance(read_any(x, _OURS._replace(keeps=False)), Composite)
+
+
+def is_only_whole(x: Any) -> bool:
+    """True of sparse and ragged arrays that may look like containers, as JAX's pytrees do."""
+    return _is_only_whole(type(x))  # type: ignore[arg-type]
+
+
+@lru_cache
+def _is_only_whole(kind: type) -> bool:
+    return issubclass(kind, Ragged) or owner_of(kind) is not None
+
+
+def refuse_parts(x: Any, where: str) -> None:
+    """Their parts do not hold one row in each place, so cannot be cut or stacked one by one."""
+    if is_only_whole(x):
+        raise UnsupportedError(
+            f"{where} is a sparse or ragged array ({type_name(x)}), which cannot be cut or "
+            "stacked. Batch the row numbers, and take those rows in a Loader's map=. For ragged "
+            "rows, pass an Arrow list column and ragged=."
+        )
 
 
 def is_table(x: Any) -> bool:

@@ -18,7 +18,7 @@ from dlbridge.pipeline.encoding import Numbers, Padded, Stacked, Unpadded, mask_
 from dlbridge.pipeline.errors import check_columns
 from dlbridge.pipeline.passing import Passed
 from dlbridge.pipeline.pieces import Values, library_of
-from dlbridge.pipeline.reading import as_arrow, is_table, read_here
+from dlbridge.pipeline.reading import as_arrow, is_table, read_here, refuse_parts
 
 Build = Callable[[Values], Any]
 _SINGLE_VALUES = (*NEVER_ARRAYS, numbers.Number, np.generic)
@@ -211,6 +211,7 @@ class Recipe:
 
     def _split(self, x: Any, name: Any, leaves: Values, placed: dict[Any, None]) -> Build:
         """`placed` gathers the stacks that have their place."""
+        refuse_parts(x, "a part of the source" if name is None else f"column {name!r}")
         is_column = name in self.passthrough or self.is_encoded(name)
         tree = x if is_column else self._tree(x, name)
         is_column = is_column or (name is not None and type(tree) is list and _is_values(tree))

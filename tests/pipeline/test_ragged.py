@@ -51,3 +51,33 @@ def test_nulls_and_clashes():
         batches(table, ragged=["tokens"], pad={"tokens": 0})
     with pytest.raises(ValueError, match="not lists"):
         next(batches({"x": np.ones(2)}, ragged=["x"]))
+
+
+def with_parts(kind):
+    """Each of its parts is as long as it has rows, so cutting those would raise nothing."""
+    from jax.experimental.sparse import BCOO
+
+    if kind == "ragged":
+        return dl.Ragged(np.arange(3), np.array([0, 1, 3]))
+    return BCOO.fromdense(np.array([[0, 1, 2], [0, 0, 0], [3, 0, 0]], np.float32))
+
+
+@pytest.mark.parametrize("kind", ["ragged", "sparse"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: next(batches(x, batch_size=2)),
+        lambda x: next(batches({"x": x, "y": np.arange(3)}, batch_size=2)),
+        lambda x: next(batches({"x": x}, batch_size=2, ragged=["x"])),
+        lambda x: dl.pipeline.collate()([{"x": x}, {"x": x}]),
+    ],
+)
+def test_parts_are_not_taken_for_columns(kind, use):
+    with pytest.raises(dl.BridgeError, match="is a sparse or ragged array"):
+        use(with_parts(kind))
+
+
+def test_a_sparse_pytree_from_map_becomes_the_targets():
+    x = with_parts("sparse")
+    (batch,) = Loader(np.arange(3), "torch", batch_size=3, map=lambda _: {"x": x})
+    assert batch["x"].to_dense().tolist() == x.todense().tolist()
