@@ -207,7 +207,7 @@ def unpack(
         index, *view = arrays[number]
         return View(*view).on(loans[index].block, loans[index])
 
-    def arrive(array: object, target: str | None) -> Any:
+    def arrive(array: Any, target: str | None) -> Any:
         x = tensor(array) if isinstance(array, int) else array
         return convert(x) if convert and target is None else _capsule.to(x, target)
 

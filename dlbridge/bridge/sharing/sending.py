@@ -204,7 +204,8 @@ def _send_tensor(tensor: Tensor) -> Any:
 
 def teach_picklers() -> None:
     """loky, which runs joblib's workers, has its own table. It is not imported for this."""
-    for pickler in (ForkingPickler, *filter(None, map(sys.modules.get, _LOKY))):
+    picklers: list[Any] = [ForkingPickler, *filter(None, map(sys.modules.get, _LOKY))]
+    for pickler in picklers:
         pickler.register(Tensor, _send_tensor)
         pickler.register(Block, _send_block)
 
