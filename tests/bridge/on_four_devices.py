@@ -69,6 +69,13 @@ def test_what_cannot_have_that_sharding_is_refused():
         dl.to(scipy.sparse.eye_array(4), example)
 
 
+def test_a_scalar_beside_sharded_arrays_is_replicated():
+    example = spread(("a", "b"))
+    batch = dl.to({"x": VALUES, "step": np.int32(7)}, example)
+    assert batch["x"].sharding == example.sharding and batch["step"].is_fully_replicated
+    assert np.array_equal(batch["x"] + batch["step"], VALUES + 7)
+
+
 def test_within_jax():
     x = spread(("a", "b"))
     assert dl.to(x, "jax") is x

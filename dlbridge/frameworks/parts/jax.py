@@ -18,7 +18,15 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
     return tuple(range(size)[part] for part, size in zip(index, shape, strict=True))
 
 
+def _fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """A scalar has no axis to divide, so each device gets it."""
+    if shape or not isinstance(sharding, jax.sharding.NamedSharding):
+        return sharding
+    return jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+
+
 def _regions(sharding: Any, shape: tuple[int, ...]) -> list[tuple[Region, Any]]:
+    sharding = _fitted(sharding, shape)
     try:
         sharding.shard_shape(shape)
         places = sharding.addressable_devices_indices_map(shape)
@@ -39,7 +47,7 @@ def _is_spread(sharding: Any, x: Any) -> bool:
 def describe(sharding: Any) -> Sharding:
     return Sharding(
         partial(_regions, sharding),
-        lambda shape, shards: jax.make_array_from_single_device_arrays(shape, sharding, shards),
+        lambda shape, shards: jax.make_array_from_single_device_arrays(shape, _fitted(sharding, shape), shards),
         partial(_is_spread, sharding),
     )
 
