@@ -1,4 +1,4 @@
-/* Making, viewing and copying tensors, for the Python floors. They trust their caller with
+/* Making, viewing and copying tensors, for the Python layers. They trust their caller with
  * addresses, so none of them is public. */
 #ifndef DLBRIDGE_PRIMITIVES_H
 #define DLBRIDGE_PRIMITIVES_H

@@ -1,5 +1,5 @@
 /* The walk over containers. Exact dicts, lists and tuples are taken apart here, and any other by
- * dlbridge/containers.py. A container or an array that occurs twice is visited once. */
+ * dlbridge/containers. A container or an array that occurs twice is visited once. */
 #ifndef DLBRIDGE_WALK_H
 #define DLBRIDGE_WALK_H
 

@@ -52,7 +52,7 @@ def _route(kind: type) -> dict[str, Any] | None:
     if issubclass(kind, jax.core.Tracer):
         return None
     return {
-        "route": _capsule.ROUTE_BUFFER if _ONE_CPU else _capsule.ROUTE_PROTOCOL,
+        "route": _capsule.ROUTE_BUFFER if _ONE_CPU else _capsule.ROUTE_PYTHON,
         "declines": True,
         "needs_stream": True,
     }
@@ -77,11 +77,14 @@ def _read(x: Any, consumer: Consumer) -> Tensor | Composite:
     if x.sharding.num_devices > 1:
         return parts.take_apart("jax", x)
     if x.dtype in [dtype._numpy for dtype in _PACKED if "int" in dtype.name]:
-        copied = add_traits(read_array(np.asarray(x)), _capsule.TRAIT_PRODUCER_COPIED)
-        index = x.device.id if x.device.platform == "cpu" else 0
-        layout = copied.data_ptr, copied.shape, copied.strides, copied.dtype._key
-        return _capsule.describe(*layout, (CPU, index), copied._traits, copied)
-    return consumer.read(x)
+        tensor = add_traits(read_array(np.asarray(x)), _capsule.TRAIT_PRODUCER_COPIED)
+    else:
+        tensor = consumer.read(x)
+    (device,) = x.sharding.device_set
+    if device.platform != "cpu":
+        return tensor
+    layout = tensor.data_ptr, tensor.shape, tensor.strides, tensor.dtype._key
+    return _capsule.describe(*layout, (CPU, _devices_of(CPU).index(device)), tensor._traits, tensor)
 
 
 def _from_dlpack(tensor: Tensor) -> Any:
@@ -143,38 +146,37 @@ def _find_shortcut() -> tuple[Any, ...] | None:
     return tuple(found) if passes(shares) else None
 
 
-def _uncommitted(x: Any, sharding: Any) -> Any:
-    return type(x)(x.aval, sharding, [x], False, True)
+def _uncommitted(x: Any) -> Any:
+    return type(x)(x.aval, x.sharding, [x], False, True)
 
 
 def _can_uncommit() -> bool:
     committed = _from_numpy(np.zeros(2, np.int32), Device(CPU))
-    free = _uncommitted(committed, committed.sharding)
+    free = _uncommitted(committed)
     same = free.unsafe_buffer_pointer() == committed.unsafe_buffer_pointer()
     return bool(same and not free.committed and free.shape == (2,))
 
 
 @cache
-def _default_sharding(default: Any, code: int, index: int) -> Any:
-    """That of a device, if it is the one that `jax.default_device` has set, or else the first."""
+def _is_default(default: Any, code: int, index: int) -> bool:
+    """Whether a device is the one that `jax.default_device` has set, or else the first."""
     if not isinstance(default, jax.Device):
         default = jax.local_devices(backend=default)[0]
-    is_default = default == _place(code, index)
-    return jax.sharding.SingleDeviceSharding(default) if is_default else None
+    return bool(default == _place(code, index))
 
 
 def _unplace(result: Any, code: int, index: int, source: Any) -> Any:
     """As with `jnp.asarray`, a result on the default device can be used beside arrays on any other.
     A copy of an array that was committed stays so."""
-    sharding = _default_sharding(jax.config.jax_default_device, code, index)
-    if sharding is None or (source is not None and source.committed):
-        return result
-    return _uncommitted(result, sharding)
+    is_free = source is None or not source.committed
+    if is_free and _is_default(jax.config.jax_default_device, code, index):
+        return _uncommitted(result)
+    return result
 
 
 _SHORTCUT = _find_shortcut()
 _KEEPS_LAYOUTS = jax.__version_info__ >= (0, 11, 2)
-_ONE_CPU = len(_devices_of(CPU)) == 1  # a buffer does not say which device it is from
+_ONE_CPU = len(_devices_of(CPU)) == 1  # no export says which one an array is from
 
 FRAMEWORK = Framework(
     name="jax",

@@ -138,6 +138,7 @@ KEYWORDS = [
     {"copy": False, "writable": False},
     {"stream": 1},
 ]
+NEWER_ERRORS = ["RaggedListsError"]  # each derives from the one that release 0.1 raised
 
 
 def sketch(x):
@@ -162,7 +163,8 @@ def attempt(call):
         try:
             return call() + " warns" * any(w.category is dl.PrecisionWarning for w in warned)
         except dl.BridgeError as error:
-            return " ".join([type(error).__name__, *getattr(error, "reasons", ())])
+            kind = next(k for k in type(error).__mro__ if k.__name__ not in NEWER_ERRORS)
+            return " ".join([kind.__name__, *getattr(error, "reasons", ())])
 
 
 def outcome(make, target, keywords):

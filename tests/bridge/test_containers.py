@@ -379,3 +379,10 @@ def test_objects_that_are_read_into_one_buffer_are_not_taken_for_one_view():
 
     frames = dl.to([Frame(1), Frame(2)], "torch", copy=True)
     assert [frame.tolist() for frame in frames] == [[1, 1], [2, 2]]
+
+
+def test_a_sparse_array_that_is_a_dict_is_never_walked():
+    import scipy.sparse
+
+    with pytest.raises(dl.BridgeError, match=r"at \['a'\]: cannot take a sparse array"):
+        dl.share({"a": scipy.sparse.eye_array(3).todok()})

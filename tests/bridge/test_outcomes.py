@@ -12,7 +12,7 @@ RELEASED = json.loads(Path(__file__).with_name("outcomes_0_1.json").read_text())
 
 def is_corrected(cell, keywords):
     """The grid was recorded with a JAX that loses a permuted layout, which is now copied."""
-    is_unsafe = jax.__version_info__ < (0, 11, 2) and keywords.get("copy") is not False
+    is_unsafe = jax.__version_info__ < ((0, 10) if keywords.get("copy") is False else (0, 11, 2))
     return is_unsafe and cell.endswith("transposed to jax")
 
 

@@ -3,7 +3,6 @@ import subprocess
 import sys
 import tracemalloc
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from jax.experimental import sparse as jsparse
 from numpy.testing import assert_array_equal
 
 import dlbridge as dl
+from tests.support import jax_x64
 from tests.support.sparse import SOURCES, dense, random_entries
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
@@ -248,7 +248,7 @@ def test_functions_of_dense_arrays_refuse():
 def test_wide_indices_are_kept_where_jax_has_them():
     a = csr(width="int64")
     assert dl.to(a, "jax").indices.dtype == "int32"
-    with jax.enable_x64():
+    with jax_x64():
         assert dl.to(a, "jax").indices.dtype == "int64"
 
 

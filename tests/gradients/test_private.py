@@ -155,7 +155,9 @@ def test_jax_checkpoint_without_its_table_never_gives_the_gradient_of_another_ma
             def __setitem__(self, key, value): pass
         hoisting = "jax.interpreters.partial_eval.custom_partial_eval_rules"
         caller = load("jax.caller", (table, Ignored()), (hoisting, Ignored()))
-        assert not caller._SAVED_IN_CHECKPOINTS and not caller._KEPT_IN_LOOPS
+        assert not caller._SAVED_IN_CHECKPOINTS
+        needs_rule = jax.__version_info__ < (0, 12)  # to keep a call inside a scan
+        assert caller._KEPT_IN_LOOPS != needs_rule
 
         def step(function):
             y, pullback = jax.vjp(function, x := jax.numpy.ones(64))
@@ -164,7 +166,8 @@ def test_jax_checkpoint_without_its_table_never_gives_the_gradient_of_another_ma
         dropout = dl.wrap(torch.nn.Dropout(0.5), "torch")
         np.testing.assert_array_equal(*step(dropout))
         np.testing.assert_array_equal(*step(jax.checkpoint(dl.wrap(lambda x: 3 * x, "torch"))))
-        with pytest.warns(RuntimeWarning, match="stateful="), refused("draws random numbers"):
+        warns = pytest.warns(RuntimeWarning, match="stateful=")
+        with warns if needs_rule else contextlib.nullcontext(), refused("draws random numbers"):
             np.testing.assert_array_equal(*step(jax.checkpoint(dropout)))
     """)
 

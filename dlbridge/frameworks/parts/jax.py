@@ -30,7 +30,7 @@ def _regions(sharding: Any, shape: tuple[int, ...]) -> list[tuple[Region, Any]]:
     try:
         sharding.shard_shape(shape)
         places = sharding.addressable_devices_indices_map(shape)
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, AssertionError) as error:
         raise ArgumentError(
             f"cannot give an array of shape {shape} the example's sharding, {sharding}: its axes "
             "do not divide so. Pad it, or give this array an example of its own."
@@ -47,7 +47,9 @@ def _is_spread(sharding: Any, x: Any) -> bool:
 def describe(sharding: Any) -> Sharding:
     return Sharding(
         partial(_regions, sharding),
-        lambda shape, shards: jax.make_array_from_single_device_arrays(shape, _fitted(sharding, shape), shards),
+        lambda shape, shards: jax.make_array_from_single_device_arrays(
+            shape, _fitted(sharding, shape), shards
+        ),
         partial(_is_spread, sharding),
     )
 
