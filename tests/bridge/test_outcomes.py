@@ -10,10 +10,16 @@ from tests.bridge.outcomes import KEYWORDS, grid
 RELEASED = json.loads(Path(__file__).with_name("outcomes_0_1.json").read_text())
 
 
-def is_corrected(cell, keywords):
-    """The grid was recorded with a JAX that loses a permuted layout, which is now copied."""
-    is_unsafe = jax.__version_info__ < ((0, 10) if keywords.get("copy") is False else (0, 11, 2))
-    return is_unsafe and cell.endswith("transposed to jax")
+def is_intended(cell, keywords, outcome):
+    if cell.endswith("transposed to jax"):  # copied for the versions of JAX that lose its layout
+        return jax.__version_info__ < ((0, 10) if keywords.get("copy") is False else (0, 11, 2))
+    if cell == "arrow table to pyarrow":  # a device that Arrow lacks was ignored
+        return keywords == {"device": "cuda"}
+    # A tuple in which nothing changes is not built again.
+    return (
+        cell in ("named tuple to numpy", "named tuple to an ndarray")
+        and outcome == "itself; shares"
+    )
 
 
 def test_every_outcome_is_as_released():
@@ -23,6 +29,6 @@ def test_every_outcome_is_as_released():
         (cell, keywords, RELEASED["outcomes"][int(number)], outcome)
         for cell, numbers in RELEASED["cells"].items()
         for keywords, number, outcome in zip(KEYWORDS, numbers.split(), today[cell], strict=True)
-        if outcome != RELEASED["outcomes"][int(number)] and not is_corrected(cell, keywords)
+        if outcome != RELEASED["outcomes"][int(number)] and not is_intended(cell, keywords, outcome)
     ]
     assert not changed
