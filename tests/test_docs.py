@@ -51,6 +51,8 @@ def test_page(path):
 def test_docstrings(path):
     name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     module = importlib.import_module(name)
+    # doctest passes over a class that names the package as its module, as pickles need.
+    module.__test__ = {"Ragged": dl.Ragged.__doc__} if name == "dlbridge.frameworks.base" else {}
     result = doctest.testmod(module, extraglobs={"dl": dl, "np": np}, optionflags=FLAGS)
     assert result.attempted and not result.failed
 

@@ -84,7 +84,7 @@ def test_only_what_a_consumer_cannot_take_is_copied(cells, consumer):
         case: cell.dlbridge.verdict
         for (producer, other, case), cell in cells.items()
         if (producer, other) == ("numpy", consumer) and case != "big-endian"
-        if CASES[case].group in ("layout", "state")
+        if case in CASES and CASES[case].group in ("layout", "state")
     }
     assert {case for case in verdicts if verdicts[case] != "shared"} == MAY_COPY[consumer]
     assert "refused" not in verdicts.values()

@@ -67,7 +67,9 @@ def use(make, reader):
             copied = dl.asarray(t, copy=True)
             assert (copied.shape, copied.dtype) == (t.shape, t.dtype)
             dl.asarray(t, dtype=reader.pick(["f4", "c16", "int4", "bool", "float8_e5m2", "i8"]))
-            assert dl.to(copied, "numpy").tobytes() == dl.to(t, "numpy").tobytes()
+            original = dl.to(t, "numpy")
+            expected = original.view("u1") != 0 if t.dtype == "bool" else original
+            assert dl.to(copied, "numpy").tobytes() == expected.tobytes()
     except dl.BridgeError:
         return False
     return True
