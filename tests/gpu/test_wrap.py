@@ -148,6 +148,7 @@ def test_second_order_in_both_directions(device):
 
 
 def test_replay_has_the_dropout_mask_of_the_device(device):
+    torch.manual_seed(0)  # which makes the generator's state all zeros
     dropout = dl.wrap(torch.nn.Dropout(0.5), "torch")
     ones = dl.asarray(np.ones(64, "f4"), device=device)
     y, tangent = dl.jvp(dropout, (ones,), (ones,))

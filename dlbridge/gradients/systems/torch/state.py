@@ -29,7 +29,8 @@ from dlbridge.gradients.systems.torch.modules import SavedBuffer
 _HEADER = struct.Struct("qqq?")
 """The numbers of the configuration, of the buffers and of the run, and whether the run drew."""
 _CPU_BYTES = torch.get_rng_state().numel()
-_CUDA_BYTES = 16 if torch.version.cuda or torch.version.hip else 0  # a seed and an offset
+_CUDA_BYTES = 17 if torch.version.cuda or torch.version.hip else 0
+"""A seed and an offset, which may both be 0, and a byte that says whether they were saved."""
 STATE_SPEC = shapes.Spec((_HEADER.size + _CPU_BYTES + _CUDA_BYTES,), dtypes.BY_NAME["uint8"])
 
 _AUTOCAST_DEVICES = ("cpu", "cuda") if _CUDA_BYTES else ("cpu",)
@@ -48,17 +49,16 @@ _runs = itertools.count(1)
 
 def generator_state() -> bytes:
     with _untransformed():
-        states = [torch.default_generator.get_state()]
+        state: bytes = torch.default_generator.get_state().numpy().tobytes()
         if _CUDA_BYTES and torch.cuda.is_initialized():
-            states.append(torch.cuda.get_rng_state())
-        joined = b"".join([state.numpy().tobytes() for state in states])
-    return joined.ljust(_CPU_BYTES + _CUDA_BYTES, b"\0")
+            state += torch.cuda.get_rng_state().numpy().tobytes() + b"\1"
+    return state.ljust(_CPU_BYTES + _CUDA_BYTES, b"\0")
 
 
 def set_generator_state(state: bytes) -> None:
     torch.default_generator.set_state(_as_tensor(state[:_CPU_BYTES]))
-    if any(state[_CPU_BYTES:]):
-        torch.cuda.set_rng_state(_as_tensor(state[_CPU_BYTES:]))
+    if _CUDA_BYTES and state[-1]:
+        torch.cuda.set_rng_state(_as_tensor(state[_CPU_BYTES:-1]))
 
 
 def seed_generator(seed: int) -> None:
