@@ -197,7 +197,7 @@ int manager_traverse(Manager *manager, visitproc visit, void *arg) {
     if (root->order || atomic_load(&manager->count) != 1 || atomic_load(&root->count) != 1)
         return 0;
     Py_VISIT(manager_owning_object(root));
-    Py_VISIT(root->producer);
+    /* Not the producer: the collector would clear it while its deleter has yet to run. */
     return 0;
 }
 

@@ -150,31 +150,25 @@ def check_cast(source: DType, dtype: DType) -> None:
     raise CastError(f"cannot cast {source} to {dtype}: dlbridge only carries one of these types.")
 
 
-def _cannot_hold(decision: Decision) -> Exception | None:
+def _refuse(decision: Decision) -> None:
+    """Raises for an array that the target cannot hold, or that cannot be cast."""
     framework, dtype = decision.request.framework, decision.dtype
     start = f"cannot give {decision.subject} to {framework.name}: {framework.title}"
     code = CPU if is_host(decision.device) else decision.device._pair[0]
     reached = framework.devices or (code,)
     if code not in reached and not (code == CUDA_MANAGED and {CPU, CUDA} & set(reached)):
         places = ", ".join(Device(code).type for code in reached)
-        return DeviceError(
+        raise DeviceError(
             f"{start}, as installed here, has no arrays on {decision.device}. Ask for one of its "
             f"devices: {places}."
         )
     if not framework.has_dtype(dtype):
-        return UnsupportedError(f"{start} has no {dtype}. Ask for a type that it has with dtype=.")
+        raise UnsupportedError(f"{start} has no {dtype}. Ask for a type that it has with dtype=.")
     if not framework.can_make(dtype):
-        return UnsupportedError(
+        raise UnsupportedError(
             f"{start} has no {dtype} while jax_enable_x64 is off. Turn it on, or ask for 32 bits."
         )
-    return None
-
-
-def _refuse(decision: Decision) -> None:
-    """Raises for an array that the target cannot hold, or that cannot be cast."""
-    if error := _cannot_hold(decision):
-        raise error
-    check_cast(decision.source.dtype, decision.dtype)
+    check_cast(decision.source.dtype, dtype)
     raise AssertionError("the rule book refused an array for no known reason")
 
 

@@ -160,3 +160,21 @@ def test_a_shared_crossing_allocates_under_a_kilobyte_whatever_the_size():
     finally:
         tracemalloc.stop()
     assert 100 < peak < 1024
+
+
+def test_a_producer_is_still_whole_when_a_collection_runs_its_deleter():
+    printed = run_python("""
+        import gc
+        from tests.support.producers import Producer
+
+        class Watched(Producer):
+            def __del__(self):
+                print("deleter calls:", self.deleted)
+
+        cycle = [dl.from_dlpack(Watched())]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        gc.collect()
+    """)
+    assert printed == "deleter calls: 1"
