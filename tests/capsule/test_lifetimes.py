@@ -162,19 +162,17 @@ def test_a_shared_crossing_allocates_under_a_kilobyte_whatever_the_size():
     assert 100 < peak < 1024
 
 
-def test_a_producer_is_still_whole_when_a_collection_runs_its_deleter():
-    printed = run_python("""
-        import gc
-        from tests.support.producers import Producer
+def test_a_producer_outlives_the_deleter_in_a_garbage_cycle_too():
+    class Exporter:
+        def __dlpack__(self, **keywords):
+            return inner.__dlpack__()
 
-        class Watched(Producer):
-            def __del__(self):
-                print("deleter calls:", self.deleted)
+        def __del__(self):
+            deleter_calls.append(inner.deleted)
 
-        cycle = [dl.from_dlpack(Watched())]
-        cycle.append(cycle)
-        del cycle
-        gc.collect()
-        gc.collect()
-    """)
-    assert printed == "deleter calls: 1"
+    inner, deleter_calls = Producer(), []
+    cycle = [dl.from_dlpack(Exporter())]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert deleter_calls == [1]
