@@ -17,6 +17,11 @@ else()
   add_compile_options(-Wall -Wextra $<$<BOOL:${DLBRIDGE_WERROR}>:-Werror>)
 endif()
 
+# A crossing makes dozens of short calls into Python, and this saves a jump on each.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_compile_options(-fno-plt)
+endif()
+
 include_directories(capsule)
 file(GLOB sources CONFIGURE_DEPENDS capsule/*.c capsule/*/*.c)
 python_add_library(_capsule MODULE WITH_SOABI ${sources})

@@ -146,32 +146,34 @@ def _find_shortcut() -> tuple[Any, ...] | None:
     return tuple(found) if passes(shares) else None
 
 
-def _uncommitted(x: Any) -> Any:
-    return type(x)(x.aval, x.sharding, [x], False, True)
+def _uncommitted(x: Any, sharding: Any) -> Any:
+    return type(x)(x.aval, sharding, [x], False, True)
 
 
 def _can_uncommit() -> bool:
     committed = _from_numpy(np.zeros(2, np.int32), Device(CPU))
-    free = _uncommitted(committed)
+    free = _uncommitted(committed, committed.sharding)
     same = free.unsafe_buffer_pointer() == committed.unsafe_buffer_pointer()
     return bool(same and not free.committed and free.shape == (2,))
 
 
 @cache
-def _is_default(default: Any, code: int, index: int) -> bool:
-    """Whether a device is the one that `jax.default_device` has set, or else the first."""
+def _default_sharding(default: Any, code: int, index: int) -> Any:
+    """That of a device, if it is the one that `jax.default_device` has set, or else the first. JAX
+    is much quicker with one that it has seen before than with an import's own."""
     if not isinstance(default, jax.Device):
         default = jax.local_devices(backend=default)[0]
-    return bool(default == _place(code, index))
+    is_default = default == _place(code, index)
+    return _from_numpy(np.zeros(1, np.int32), Device(code, index)).sharding if is_default else None
 
 
 def _unplace(result: Any, code: int, index: int, source: Any) -> Any:
     """As with `jnp.asarray`, a result on the default device can be used beside arrays on any other.
     A copy of an array that was committed stays so."""
-    is_free = source is None or not source.committed
-    if is_free and _is_default(jax.config.jax_default_device, code, index):
-        return _uncommitted(result)
-    return result
+    sharding = _default_sharding(jax.config.jax_default_device, code, index)
+    if sharding is None or (source is not None and source.committed):
+        return result
+    return _uncommitted(result, sharding)
 
 
 _SHORTCUT = _find_shortcut()
