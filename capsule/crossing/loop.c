@@ -255,7 +255,7 @@ static PyObject *cross_table(Loop *loop, const Leaf *leaf, PyObject *columns) {
     bool moves = request->has_device && request->device.device_type != kDLCPU;
     if (leaf->at_home && !asks_for_change(request) && !moves && loop->call->stream == Py_None)
         return leave_at_home(loop, leaf->x);
-    return walk_tree(&loop->walk, columns, leaf->place);
+    return walk_instead(&loop->walk, leaf->x, columns, leaf->place);
 }
 
 /* A call that names a device is for one shard. */
@@ -341,9 +341,7 @@ static PyObject *visit(Walk *walk, PyObject *x, const Place *place) {
         result = walk_other(walk, x, place);
     } else if (source->role == ROLE_VARIABLE) {
         PyObject *value = PyObject_CallOneArg(source->helper, x);
-        result = !value            ? NULL
-                 : loop->one_array ? visit(walk, value, place)
-                                   : walk_tree(walk, value, place);
+        result = value ? walk_instead(walk, x, value, place) : NULL;
         Py_XDECREF(value);
     } else {
         result = read_and_cross(loop, source, x, place);
@@ -364,8 +362,8 @@ static PyObject *finish(Loop *loop, PyObject *result) {
 }
 
 PyObject *loop_run(Loop *loop, PyObject *x) {
-    return finish(loop,
-                  loop->one_array ? visit(&loop->walk, x, NULL) : walk_tree(&loop->walk, x, NULL));
+    loop->walk.is_shallow = loop->one_array;
+    return finish(loop, walk_tree(&loop->walk, x));
 }
 
 PyObject *loop_run_on_reading(Loop *loop, PyObject *reading) {

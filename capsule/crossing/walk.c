@@ -24,7 +24,6 @@ PyObject *place_text(const Place *place) {
 static void place_error(Walk *walk, const Place *place) {
     if (walk->error_is_placed || !place)
         return;
-    walk->error_is_placed = true;
     SavedError saved = error_save();
     PyErr_NormalizeException(&saved.type, &saved.value, &saved.traceback);
     PyObject *text = place_text(place);
@@ -35,7 +34,7 @@ static void place_error(Walk *walk, const Place *place) {
 }
 
 static PyObject *refuse(Walk *walk, const char *format, const Place *place) {
-    PyObject *text = place_text(place);
+    PyObject *text = place ? place_text(place) : PyUnicode_FromString("its root");
     if (text)
         PyErr_Format(hooks.ArgumentError, format, text);
     Py_XDECREF(text);
@@ -43,50 +42,102 @@ static PyObject *refuse(Walk *walk, const char *format, const Place *place) {
     return NULL;
 }
 
-/* Each of these works on a copy, since a step may run Python code that changes the original. */
+typedef enum {
+    KIND_DICT,
+    KIND_LIST,
+    KIND_TUPLE,
+    KIND_NODE,     /* as `take_apart` describes it */
+    KIND_STAND_IN, /* its one child takes its place */
+} Kind;
 
-static PyObject *walk_items(Walk *walk, PyObject *stolen_list, PyObject *node,
-                            const Place *parent) {
-    Place place = {parent, NULL, node, 0};
-    for (; stolen_list && place.index < PyList_GET_SIZE(stolen_list); place.index++) {
-        PyObject *result = walk_tree(walk, PyList_GET_ITEM(stolen_list, place.index), &place);
-        if (!result || PyList_SetItem(stolen_list, place.index, result) < 0)
-            Py_CLEAR(stolen_list);
+/* A container that has been entered. Levels are on the heap, since a thread's stack may be small.
+ */
+typedef struct Level {
+    struct Level *outer;
+    int depth;
+    Kind kind;
+    PyObject *x; /* borrowed: the root, or an object that was seen */
+    /* An owned dict or list, in which each child is replaced by its result. It is a copy, since a
+     * step may run Python code that changes the original. */
+    PyObject *children;
+    Py_ssize_t position; /* of the next child */
+    Place step;          /* of the child in hand. Its parent is the place of `x`. Owns its node. */
+} Level;
+
+/* Returns null, with an exception only on failure. */
+static PyObject *enter(Walk *walk, Kind kind, PyObject *x, const Place *place,
+                       PyObject *stolen_children, PyObject *node) {
+    if (!stolen_children)
+        return NULL;
+    int depth = walk->level ? walk->level->depth + 1 : 0;
+    Level *level = depth < MAX_DEPTH ? PyMem_Malloc(sizeof *level) : NULL;
+    if (!level) {
+        Py_DECREF(stolen_children);
+        return depth < MAX_DEPTH ? PyErr_NoMemory() : refuse(walk, TOO_DEEP, place);
     }
-    return stolen_list;
+    *level = (Level){.outer = walk->level,
+                     .depth = depth,
+                     .kind = kind,
+                     .x = x,
+                     .children = stolen_children,
+                     .step = {.parent = place, .node = Py_XNewRef(node)}};
+    walk->level = level;
+    return NULL;
 }
 
-static PyObject *walk_dict(Walk *walk, PyObject *dict, const Place *parent) {
-    Place place = {parent, NULL, NULL, 0};
-    PyObject *copy = PyDict_Copy(dict), *child;
-    for (Py_ssize_t position = 0; copy && PyDict_Next(copy, &position, &place.key, &child);) {
-        PyObject *result = walk_tree(walk, child, &place);
-        if (!result || (result != child && PyDict_SetItem(copy, place.key, result) < 0))
-            Py_CLEAR(copy);
-        Py_XDECREF(result);
-    }
-    return copy;
+static void leave(Walk *walk) {
+    Level *level = walk->level;
+    walk->level = level->outer;
+    Py_DECREF(level->children);
+    Py_XDECREF(level->step.node);
+    PyMem_Free(level);
 }
 
-static bool is_too_deep(const Place *place) {
-    int depth = 0;
-    for (; place; place = place->parent)
-        depth++;
-    return depth >= MAX_DEPTH;
+static PyObject *enter_node(Walk *walk, PyObject *x, PyObject *node, const Place *place) {
+    PyObject *tag, *detail, *children;
+    if (!PyArg_ParseTuple(node, "OOO", &tag, &detail, &children))
+        return NULL;
+    return enter(walk, KIND_NODE, x, place, PySequence_List(children), node);
 }
 
-static PyObject *walk_once(Walk *walk, PyObject *x, const Place *place) {
+PyObject *walk_other(Walk *walk, PyObject *x, const Place *place) {
+    PyObject *node = PyObject_CallOneArg(hooks.take_apart, x);
+    if (node)
+        Py_SETREF(node, node == Py_None ? Py_NewRef(x) : enter_node(walk, x, node, place));
+    return node;
+}
+
+PyObject *walk_instead(Walk *walk, PyObject *x, PyObject *other, const Place *place) {
+    return enter(walk, KIND_STAND_IN, x, place, Py_BuildValue("[O]", other), NULL);
+}
+
+static PyObject *visit_or_enter(Walk *walk, PyObject *x, const Place *place) {
     bool is_dict = PyDict_CheckExact(x), is_tuple = PyTuple_CheckExact(x);
-    if (!is_dict && !is_tuple && !PyList_CheckExact(x))
+    if ((!is_dict && !is_tuple && !PyList_CheckExact(x)) || walk->is_shallow)
         return walk->visit(walk, x, place);
-    if (is_too_deep(place))
-        return refuse(walk, TOO_DEEP, place);
     if (is_dict)
-        return walk_dict(walk, x, place);
-    PyObject *items = walk_items(walk, PySequence_List(x), NULL, place);
-    if (items && is_tuple)
-        Py_SETREF(items, PyList_AsTuple(items));
-    return items;
+        return enter(walk, KIND_DICT, x, place, PyDict_Copy(x), NULL);
+    return enter(walk, is_tuple ? KIND_TUPLE : KIND_LIST, x, place, PySequence_List(x), NULL);
+}
+
+/* Borrowed; null after the last. */
+static PyObject *next_child(Level *level) {
+    PyObject *child = NULL;
+    if (level->kind == KIND_DICT)
+        PyDict_Next(level->children, &level->position, &level->step.key, &child);
+    else if (level->position < PyList_GET_SIZE(level->children))
+        child = PyList_GET_ITEM(level->children, level->step.index = level->position++);
+    return child;
+}
+
+static int replace_child(Level *level, PyObject *child, PyObject *stolen_result) {
+    if (level->kind != KIND_DICT)
+        return PyList_SetItem(level->children, level->step.index, stolen_result);
+    int status = stolen_result == child
+                     ? 0
+                     : PyDict_SetItem(level->children, level->step.key, stolen_result);
+    Py_DECREF(stolen_result);
+    return status;
 }
 
 static bool is_same_tuple(PyObject *x, PyObject *list) {
@@ -96,28 +147,21 @@ static bool is_same_tuple(PyObject *x, PyObject *list) {
     return same;
 }
 
-/* A tuple in which nothing changes is kept: one such as `os.stat_result` has more than its items.
- */
-static PyObject *walk_node(Walk *walk, PyObject *x, PyObject *node, const Place *place) {
-    PyObject *tag, *detail, *children;
-    if (!PyArg_ParseTuple(node, "OOO", &tag, &detail, &children))
-        return NULL;
-    if (is_too_deep(place))
-        return refuse(walk, TOO_DEEP, place);
-    PyObject *items = walk_items(walk, PySequence_List(children), node, place);
-    if (items)
-        Py_SETREF(items,
-                  is_same_tuple(x, items)
-                      ? Py_NewRef(x)
-                      : PyObject_CallFunctionObjArgs(hooks.put_together, tag, detail, items, NULL));
-    return items;
-}
-
-PyObject *walk_other(Walk *walk, PyObject *x, const Place *place) {
-    PyObject *node = PyObject_CallOneArg(hooks.take_apart, x);
-    if (node)
-        Py_SETREF(node, node == Py_None ? Py_NewRef(x) : walk_node(walk, x, node, place));
-    return node;
+static PyObject *rebuild(const Level *level) {
+    PyObject *children = level->children, *node = level->step.node;
+    switch (level->kind) {
+    case KIND_TUPLE:
+        return PyList_AsTuple(children);
+    case KIND_STAND_IN:
+        return Py_NewRef(PyList_GET_ITEM(children, 0));
+    case KIND_NODE:
+        if (is_same_tuple(level->x, children)) /* `os.stat_result` has more than its items */
+            return Py_NewRef(level->x);
+        return PyObject_CallFunctionObjArgs(hooks.put_together, PyTuple_GET_ITEM(node, 0),
+                                            PyTuple_GET_ITEM(node, 1), children, NULL);
+    default:
+        return Py_NewRef(children);
+    }
 }
 
 /* The entry for an object, or the empty one where it belongs. */
@@ -144,33 +188,56 @@ static int make_room(Walk *walk) {
     return 0;
 }
 
-static PyObject *walk_noting(Walk *walk, PyObject *x, const Place *place) {
+static PyObject *visit_once(Walk *walk, PyObject *x, const Place *place) {
     if (make_room(walk) < 0)
         return NULL;
     Seen *seen = find(walk->seen, walk->capacity, x);
-    if (seen->x)
-        return seen->result ? Py_NewRef(seen->result) : refuse(walk, CYCLE, place);
+    if (seen->result)
+        return Py_NewRef(seen->result);
+    if (seen->x || x == walk->root)
+        return refuse(walk, CYCLE, place);
     seen->x = Py_NewRef(x);
     walk->count++;
-    PyObject *result = walk_once(walk, x, place);
-    find(walk->seen, walk->capacity, x)->result = Py_XNewRef(result); /* the table may have moved */
-    return result;
+    return seen->result = Py_XNewRef(visit_or_enter(walk, x, place));
+}
+
+/* Each turn takes the next child of the innermost container, or leaves that container. */
+static PyObject *walk_levels(Walk *walk) {
+    for (;;) {
+        Level *level = walk->level;
+        PyObject *x = next_child(level), *result;
+        const Place *place = x && level->kind != KIND_STAND_IN ? &level->step : level->step.parent;
+        if (x) {
+            result = visit_once(walk, x, place);
+            if (walk->level != level)
+                continue;
+        } else {
+            x = level->x;
+            result = rebuild(level);
+            leave(walk);
+            if (!walk->level)
+                return result;
+            find(walk->seen, walk->capacity, x)->result = Py_XNewRef(result);
+        }
+        if (!result || replace_child(walk->level, x, result) < 0) {
+            place_error(walk, place);
+            return NULL;
+        }
+    }
 }
 
 /* The root is kept apart, so that a call with one array makes no table. */
-PyObject *walk_tree(Walk *walk, PyObject *x, const Place *place) {
-    if (!place)
-        return walk_once(walk, walk->root = x, place);
-    PyObject *result = x == walk->root ? refuse(walk, CYCLE, place) : walk_noting(walk, x, place);
-    if (!result)
-        place_error(walk, place);
-    return result;
+PyObject *walk_tree(Walk *walk, PyObject *x) {
+    PyObject *result = visit_or_enter(walk, walk->root = x, NULL);
+    return walk->level ? walk_levels(walk) : result;
 }
 
 void walk_clear(Walk *walk) {
-    if (!walk->seen)
+    if (!walk->seen && !walk->level)
         return;
     SavedError saved = error_save();
+    while (walk->level)
+        leave(walk);
     for (size_t i = 0; i < walk->capacity; i++) {
         Py_XDECREF(walk->seen[i].x);
         Py_XDECREF(walk->seen[i].result);
@@ -188,7 +255,7 @@ static PyObject *apply(Walk *walk, PyObject *x, const Place *place) {
     PyObject *result = PyObject_CallOneArg(hooks.take_apart, x);
     if (result != Py_None) {
         if (result)
-            Py_SETREF(result, walk_node(walk, x, result, place));
+            Py_SETREF(result, enter_node(walk, x, result, place));
         return result;
     }
     PyObject *path = place_text(place);
@@ -197,7 +264,7 @@ static PyObject *apply(Walk *walk, PyObject *x, const Place *place) {
                           : NULL);
     Py_XDECREF(path);
     if (result && (PyObject *)Py_TYPE(result) == hooks.Columns)
-        Py_SETREF(result, walk_dict(walk, result, place));
+        Py_SETREF(result, enter(walk, KIND_DICT, x, place, PyDict_Copy(result), NULL));
     return result;
 }
 
@@ -206,7 +273,7 @@ static PyObject *map_leaves(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *tree;
     if (!PyArg_ParseTuple(args, "OO", &mapping.function, &tree))
         return NULL;
-    PyObject *result = walk_tree(&mapping.walk, tree, NULL);
+    PyObject *result = walk_tree(&mapping.walk, tree);
     walk_clear(&mapping.walk);
     return result;
 }

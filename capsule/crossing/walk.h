@@ -1,5 +1,6 @@
 /* The walk over containers. Exact dicts, lists and tuples are taken apart here, and any other by
- * dlbridge/containers. A container or an array that occurs twice is visited once. */
+ * dlbridge/containers. A container or an array that occurs twice is visited once. The walk does
+ * not recurse, so its use of the stack is the same at any depth. */
 #ifndef DLBRIDGE_WALK_H
 #define DLBRIDGE_WALK_H
 
@@ -19,19 +20,25 @@ typedef struct {
 } Seen;
 
 typedef struct Walk {
-    /* Gives the result for anything but an exact dict, list or tuple. */
+    /* Gives the result for anything but an exact dict, list or tuple, or else passes on what
+     * `walk_other` or `walk_instead` returns. */
     PyObject *(*visit)(struct Walk *walk, PyObject *x, const Place *place);
-    PyObject *root; /* borrowed */
-    Seen *seen;     /* a hash table by address. A dict would add an eighth to each crossing. */
+    bool is_shallow;     /* `visit` gets those three as well */
+    PyObject *root;      /* borrowed */
+    struct Level *level; /* the innermost container that has been entered; or null */
+    Seen *seen;          /* a hash table by address. A dict would add an eighth to each crossing. */
     size_t count, capacity;
     bool error_is_placed;
 } Walk;
 
 /* `x`, rebuilt around what `walk->visit` gives. An error of ours is told where it arose. */
-PyObject *walk_tree(Walk *walk, PyObject *x, const Place *place);
+PyObject *walk_tree(Walk *walk, PyObject *x);
 
-/* For `visit`: the same for a container of any other type. What is none is given back as it is. */
+/* For `visit`. The first enters a container of any other type, and gives back what is none. The
+ * second has `other` walked in the place of `x`. Null with no exception means that the walk will
+ * find the result once `visit` has returned. */
 PyObject *walk_other(Walk *walk, PyObject *x, const Place *place);
+PyObject *walk_instead(Walk *walk, PyObject *x, PyObject *other, const Place *place);
 
 void walk_clear(Walk *walk);
 
