@@ -99,13 +99,21 @@ def attributes_of(x: Any) -> dict[str, Any]:
     return found
 
 
+def stored_items(x: Any) -> Collection[Any]:
+    """Those of a tuple, list or deque, which a subclass's `__iter__` may reorder or change."""
+    base: Any = tuple if isinstance(x, tuple) else list if isinstance(x, list) else deque
+    items: Collection[Any] = x if type(x).__iter__ is base.__iter__ else list(base.__iter__(x))
+    return items
+
+
 def _contents(x: Any) -> Iterable[Any]:
     """The items and attributes of the containers that can be read with no code of the user's."""
     kind = type(x)
     if issubclass(kind, dict):
         return [*dict.values(x), *attributes_of(x).values()]
     if issubclass(kind, BUILT_IN_CONTAINERS):
-        return x if kind is list or kind is tuple else [*x, *attributes_of(x).values()]
+        is_exact = kind is list or kind is tuple
+        return x if is_exact else [*stored_items(x), *attributes_of(x).values()]
     is_record = dataclasses.is_dataclass(kind) or issubclass(kind, (UserDict, UserList))
     return attributes_of(x).values() if is_record else ()
 

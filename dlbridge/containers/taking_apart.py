@@ -6,6 +6,7 @@ import copy
 import dataclasses
 from collections import ChainMap, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from dlbridge.containers.inspection import (
@@ -18,6 +19,7 @@ from dlbridge.containers.inspection import (
     instance_dict,
     is_array_like,
     keep,
+    stored_items,
     torch_nodes,
 )
 from dlbridge.imports import is_imported
@@ -54,8 +56,15 @@ def _plain_dict(x: Any) -> Node | None:
     return "mapping", (dict, keys), values
 
 
+def _plain_list(x: Any) -> Node | None:
+    """For a sequence that cannot keep its type. It is left whole unless it holds an array."""
+    return ("sequence", list, list(x)) if any(holds_array(item, x) for item in x) else None
+
+
 def _tied_to(attributes: dict[str, Any]) -> list[Any]:
-    return [value.__self__ for value in attributes.values() if hasattr(value, "__self__")]
+    """The objects whose methods are among them. A function written in C has a `__self__` too."""
+    owners = [getattr(value, "__self__", None) for value in attributes.values()]
+    return [each for each in owners if not isinstance(each, (type(None), type, ModuleType))]
 
 
 def _by_copying(x: Any) -> Node | None:
@@ -93,24 +102,27 @@ def _dict_subclass(x: Any) -> Node | None:
     return _object(x, storage, keys, list(values), attributes)
 
 
-def _sequence_subclass(x: Any) -> Node:
+def _sequence_subclass(x: Any) -> Node | None:
     kind = type(x)
     if hasattr(kind, "n_sequence_fields"):
         return "sequence", kind, x  # a named tuple written in C, such as what torch.max returns
     is_named = isinstance(x, tuple) and hasattr(x, "_fields") and hasattr(x, "_make")
     attributes = attributes_of(x) if not is_named or hasattr(x, "__dict__") else {}
     if is_named and not attributes:
-        return "namedtuple", kind, x
-    keys = tuple(range(len(x)))
+        return "namedtuple", kind, stored_items(x)
+    items = list(stored_items(x))
+    if not items and len(x) and not any(holds_array(value, x) for value in attributes.values()):
+        return _plain_list(x)  # it makes its items on request
+    keys = tuple(range(len(items)))
     if isinstance(x, deque):
-        return _object(x, "deque", keys, list(x), {"maxlen": x.maxlen, **attributes})
+        return _object(x, "deque", keys, items, {"maxlen": x.maxlen, **attributes})
     if isinstance(x, list):
-        return _object(x, "list", keys, list(x), attributes)
+        return _object(x, "list", keys, items, attributes)
     if is_named:
-        return _object(x, "tuple", x._fields, list(x), attributes)
+        return _object(x, "tuple", x._fields, items, attributes)
     if not hasattr(x, "__dict__") and "__slots__" not in kind.__dict__:
         return "sequence", kind, x  # written in C
-    return _object(x, "tuple", keys, list(x), attributes)
+    return _object(x, "tuple", keys, items, attributes)
 
 
 def _shows(x: Any, key: Any, stored: Any) -> bool:
@@ -193,7 +205,5 @@ def take_apart(x: Any) -> Node | None:
     if dataclasses.is_dataclass(x):
         return _by_attributes(x, [field.name for field in dataclasses.fields(x)])
     if isinstance(x, Sequence) and not isinstance(x, (range, bytearray, memoryview)):
-        if node := _wrapper(x) or _registered(x):
-            return node
-        return ("sequence", list, list(x)) if any(holds_array(item, x) for item in x) else None
+        return _wrapper(x) or _registered(x) or _plain_list(x)
     return _registered(x)
