@@ -39,7 +39,11 @@ PyObject *cache_get(Cache *cache, PyObject *key, PyObject *make) {
     size_t slot = ((uint32_t)(uintptr_t)key * UINT32_C(0x9E3779B9) >> 24) % RECENT_SLOTS;
     if (cache->recent[slot].key == key)
         return Py_NewRef(cache->recent[slot].value);
-    PyObject *value = cache_look_up(cache, key, make);
+    /* A metaclass may call two classes equal, and the dict would take one for the other. */
+    bool is_ambiguous =
+        PyType_Check(key) && Py_TYPE(key)->tp_richcompare != PyType_Type.tp_richcompare;
+    PyObject *value =
+        is_ambiguous ? PyObject_CallOneArg(make, key) : cache_look_up(cache, key, make);
     if (value)
         fill_slot(cache, slot, key, value);
     return value;

@@ -177,14 +177,14 @@ static PyObject *carry_out(Loop *loop, Leaf *leaf) {
     return result;
 }
 
-/* Equal for two arrays that are one view of one memory. */
+/* Equal for two arrays that are one view of one memory. An offset is left only beside a handle. */
 static PyObject *view_key(const Manager *manager) {
     const DLTensor *tensor = DESCRIPTION(manager);
-    return Py_BuildValue(
-        "KIIiiBy#", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset,
-        dtype_key(tensor->dtype), manager->traits, tensor->device.device_type,
-        tensor->device.device_id, manager->first_bit, (const char *)manager->extents,
-        (Py_ssize_t)(2 * (size_t)tensor->ndim * sizeof(int64_t)));
+    return Py_BuildValue("KKIIiiBy#", (unsigned long long)(uintptr_t)tensor->data,
+                         (unsigned long long)tensor->byte_offset, dtype_key(tensor->dtype),
+                         manager->traits, tensor->device.device_type, tensor->device.device_id,
+                         manager->first_bit, (const char *)manager->extents,
+                         (Py_ssize_t)(2 * (size_t)tensor->ndim * sizeof(int64_t)));
 }
 
 /* A state_dict's tied weights are separate objects, and stay tied through a copy. Each entry holds
