@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ import dlbridge.ops as xp
 from dlbridge.eager import dispatch, writes
 from dlbridge.eager.memory import MemoryMap, place_of
 from tests.eager.gates import no_collections
+from tests.support import peak_memory
 
 
 def logging_into_a_buffer(n):
@@ -81,18 +82,16 @@ def test_five_times_the_work_costs_five_times_as_much(name, monkeypatch):
         previous = sys.gettrace()
         with monkeypatch.context() as patch:
             patch.setattr(dispatch, "run_on_host", weighed)
-            tracemalloc.start()
             sys.settrace(trace)
             try:
                 PROGRAMS[name](n)
-                return next(lines), computed[0], tracemalloc.get_traced_memory()[1]
+                return next(lines), computed[0]
             finally:
                 sys.settrace(previous)
-                tracemalloc.stop()
 
     PROGRAMS[name](2)  # fills the caches
-    (*short, little), (*long, much) = cost(25), cost(125)
-    assert all(b / a < 6 for a, b in zip(short, long, strict=True))
+    assert all(b / a < 6 for a, b in zip(cost(25), cost(125), strict=True))
+    little, much = (peak_memory(partial(PROGRAMS[name], n)) for n in (25, 125))
     assert much < 8 * little + 300_000  # the history of writes grows in steps
 
 

@@ -4,7 +4,6 @@ import itertools
 import subprocess
 import sys
 import threading
-import tracemalloc
 import weakref
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ import dlbridge as dl
 import dlbridge.ops as xp
 from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
 from tests.eager.gates import no_collections
-from tests.support import ROOT
+from tests.support import ROOT, peak_memory
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -152,14 +151,12 @@ def test_a_tape_of_100000_ops_needs_no_recursion():
 def test_memory_and_work_are_linear_in_the_length():
     def cost(length):
         calls = itertools.count()
-        tracemalloc.start()
         sys.setprofile(lambda *_: next(calls))
         try:
             dl.grad(chain)(1.0, length)
-            return tracemalloc.get_traced_memory()[1], next(calls)
         finally:
             sys.setprofile(None)
-            tracemalloc.stop()
+        return peak_memory(lambda: dl.grad(chain)(1.0, length)), next(calls)
 
     cost(1)  # fills the caches
     assert all(3 < long / short < 5.5 for short, long in zip(cost(500), cost(2000), strict=True))

@@ -1,7 +1,6 @@
 import gc
 import subprocess
 import sys
-import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,7 @@ from jax.experimental import sparse as jsparse
 from numpy.testing import assert_array_equal
 
 import dlbridge as dl
-from tests.support import jax_x64
+from tests.support import jax_x64, peak_memory
 from tests.support.sparse import SOURCES, dense, random_entries
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
@@ -272,11 +271,8 @@ def test_a_result_outlives_its_source(no_leaks):
 
 def test_checking_allocates_nothing_that_grows():
     a = sp.random_array((2000, 2000), density=0.05, format="csr", rng=0)
-    dl.to(a, "torch")
-    tracemalloc.start()
-    t, peak = dl.to(a, "torch"), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 8000 and t.values().data_ptr() == a.data.ctypes.data
+    assert dl.to(a, "torch").values().data_ptr() == a.data.ctypes.data
+    assert peak_memory(lambda: dl.to(a, "torch")) < 8000
 
 
 def test_nothing_is_imported_until_it_is_needed():

@@ -4,14 +4,13 @@ import itertools
 import sys
 import sysconfig
 import threading
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 
 import dlbridge as dl
-from tests.support import aligned, run_python
+from tests.support import aligned, peak_memory, run_python
 from tests.support.producers import Producer, look_into, rename_capsule
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -152,14 +151,7 @@ def test_exit_with_exports_alive_everywhere():
 def test_a_shared_crossing_allocates_under_a_kilobyte_whatever_the_size():
     pytest.importorskip("torch")
     a = np.zeros((4096, 4096), np.float32)
-    dl.to(a, "torch")
-    tracemalloc.start()
-    try:
-        dl.to(a, "torch")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert 100 < peak < 1024
+    assert 100 < peak_memory(lambda: dl.to(a, "torch")) < 1024
 
 
 def test_a_producer_outlives_the_deleter_in_a_garbage_cycle_too():

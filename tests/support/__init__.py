@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,24 @@ def run_python(code, *, env=None, timeout=180):
     )
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout.strip()
+
+
+def peak_memory(work):
+    """The most bytes that `work()` holds at once: the lower figure of two runs.
+
+    tracemalloc counts the whole interpreter. Now and then Python reallocates its table of interned
+    strings, 15 MB with the frameworks loaded, and that cannot happen in both runs.
+    """
+
+    def measure():
+        tracemalloc.start()
+        try:
+            work()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    return min(measure(), measure())
 
 
 def aligned(values, dtype=None, offset=0):

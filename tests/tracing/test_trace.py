@@ -1,7 +1,6 @@
 """Tracing and replay."""
 
 import copy
-import tracemalloc
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +12,7 @@ import torch
 import dlbridge as dl
 import dlbridge.ops as xp
 from tests.eager.gates import fail_if_negative, queue_tiny_ops_too
+from tests.support import peak_memory
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -62,10 +62,7 @@ def test_intermediates_are_freed_early(under_a_tape):
 
     x = xp.ones(100_000)
     with dl.GradientTape() if under_a_tape else dl.Context():
-        tracemalloc.start()
-        f(x)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        peak = peak_memory(lambda: f(x))
     assert x.nbytes < peak < 3 * x.nbytes
 
 
