@@ -67,11 +67,17 @@ def _partitions(files: list[Found]) -> list[dict[str, Any]]:
         names = [str(file.path.absolute()) for file in files]
         base = str(root.absolute())
         dataset = ds.dataset(names, format=form, partitioning="hive", partition_base_dir=base)
-        keys = [
-            ds.get_partition_keys(part.partition_expression) for part in dataset.get_fragments()
-        ]
-    fields = dataset.partitioning.schema
-    return [{f.name: pa.scalar(found.get(f.name), f.type) for f in fields} for found in keys]
+        found = dataset.partitioning.schema
+        as_text = ds.HivePartitioning(pa.schema(dict.fromkeys(found.names, pa.string())))
+        folders = [file.path.relative_to(file.root).as_posix() for file in files]
+        keys = [ds.get_partition_keys(as_text.parse(folder)) for folder in folders]
+        columns = {}
+        for field in found:
+            text = pa.array([key.get(field.name) for key in keys], pa.string())
+            typed = text.cast(field.type)
+            # As integers, `zip=01234` and `zip=1234` would be one value.
+            columns[field.name] = typed if len(typed.unique()) == len(text.unique()) else text
+    return [{name: column[i] for name, column in columns.items()} for i in range(len(files))]
 
 
 def _widest(name: str, types: dict[Any, Path]) -> Any:

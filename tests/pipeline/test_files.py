@@ -121,6 +121,23 @@ def test_no_part_of_a_table_with_a_log_is_read_as_plain_files(log, source):
     assert read(["t/data/y=1/current.parquet"]) == {"n": [1]}
 
 
+@pytest.mark.parametrize(
+    ("names", "values"),
+    [
+        (["01", "02", "10"], [1, 2, 10]),
+        (["01234", "1234"], ["01234", "1234"]),
+        (["07", "a%20b"], ["07", "a b"]),
+        (["07", "__HIVE_DEFAULT_PARTITION__"], [7, None]),
+    ],
+)
+def test_folders_with_different_names_never_give_one_value(names, values):
+    for name in names:
+        write(f"up=1/data/zip={name}/year=2024/n=0.parquet", n=[1])
+    (batch,) = batches("up=1/data", batch_size=10, passthrough="zip")
+    assert list(batch) == ["n", "zip", "year"] and batch["year"].tolist() == [2024] * len(names)
+    assert batch["zip"].to_pylist() == values
+
+
 def test_files_near_a_table_are_not_taken_for_its_own():
     write("export/a.parquet", n=[1])
     Path("export/a.metadata.json").write_text("{}")
