@@ -121,11 +121,21 @@ def _deliver_ragged(parcel: Parcel) -> Any:
     return getattr(parts.of(request.framework.name), "make_ragged", Ragged)(values, offsets)
 
 
+def _deliver_sharded(parcel: Parcel, path: str) -> Any:
+    request = parcel.request
+    plain = request._replace(framework=framework_named(request.framework.name))
+    whole = deliver(parcel._replace(request=plain))
+    copy = False if request.copy is False else None
+    return _capsule.cross_tree(whole, request._replace(copy=copy), None, path)[0]
+
+
 def deliver(parcel: Parcel) -> Any:
     reading, request, name, copy, earlier, offsets = parcel
+    path = "" if name is None else f"[{name!r}]"
+    if request.framework.sharding is not None:
+        return _deliver_sharded(parcel, path)
     if offsets is not None:
         return _deliver_ragged(parcel)
-    path = "" if name is None else f"[{name!r}]"
     for made in earlier:
         log_copy(made, path, request.framework.name)
     if copy is None and isinstance(reading, Tensor) and _asks_little(request):

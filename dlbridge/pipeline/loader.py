@@ -91,7 +91,9 @@ class Loader:
     ) -> None:
         request = request_for(to, copy, device, writable)
         self._source = source
-        self._crossing = request.framework.name, copy, portable_device(request), writable
+        # A name can be pickled, but only an example has a sharding.
+        target = request.framework.name if request.framework.sharding is None else to
+        self._crossing = target, copy, portable_device(request), writable
         self._recipe = Recipe.of(
             columns, passthrough, fill_null, dtype, stack, pad, categories, ragged
         )

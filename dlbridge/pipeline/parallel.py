@@ -27,8 +27,7 @@ from dlbridge.pipeline.shipping import Shipment
 
 
 def _convert(request: Request, x: Any, copy: bool | None = None) -> Any:
-    target = request.framework.name
-    return _capsule.to(x, target, copy=copy, device=request.device, writable=request.writable)
+    return _capsule.cross_tree(x, request._replace(copy=copy))[0]
 
 
 def _with_own_types(request: Request, result: Any) -> Any:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_array_equal
 
 import dlbridge as dl
+from dlbridge.pipeline import Loader, batches, parallel_map
 
 MESH = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))
 VALUES = np.arange(32, dtype=np.float32).reshape(4, 8)
@@ -60,13 +61,39 @@ def test_an_example_gives_its_sharding(spec):
     assert dl.to(VALUES, example, device="cpu:1").devices() == {jax.devices()[1]}
 
 
-def test_what_cannot_have_that_sharding_is_refused():
-    example = spread(("a", "b"))
-    for x in (np.ones((3, 2), "f4"), np.ones(4, "f4")):
-        with pytest.raises(ValueError, match="do not divide"):
-            dl.to(x, example)
+@pytest.mark.parametrize("shape", [(3, 2), (4,), (3,)])
+def test_a_shape_that_the_sharding_does_not_divide_is_replicated(shape):
+    x = np.random.default_rng(0).random(shape, "f4")
+    for example in (spread(("a", "b")), jax.pmap(jnp.sin)(VALUES)):
+        y = dl.to(x, example)
+        assert y.devices() == example.devices()
+        assert y.is_fully_replicated or y.sharding == example.sharding
+        assert_array_equal(y + 0 * example.sum(), x)
+
+
+def test_a_sparse_array_cannot_be_sharded():
     with pytest.raises(TypeError, match="sparse array for a sharded example"):
-        dl.to(scipy.sparse.eye_array(4), example)
+        dl.to(scipy.sparse.eye_array(4), spread(("a", "b")))
+
+
+PIPELINES = {
+    "batches": lambda data, to: batches(data, to, batch_size=4, passthrough="id"),
+    "Loader": lambda data, to: Loader(data, to, batch_size=4, passthrough="id", copy=True),
+    "map": lambda data, to: Loader(data, to, batch_size=4, passthrough="id", map=dict),
+    "workers": lambda data, to: parallel_map(
+        dict, batches(data, batch_size=4, passthrough="id"), to=to, workers=1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_pipelines_give_batches_the_sharding_of_an_example(name):
+    example, x = spread(("a",)), np.arange(88, dtype=np.int64).reshape(11, 8)
+    *whole, short = PIPELINES[name]({"x": x, "id": np.array(list("abcdefghijk"))}, example)
+    assert [batch["x"].sharding for batch in whole] == [example.sharding] * 2
+    assert short["x"].is_fully_replicated and short["x"].devices() == example.devices()
+    assert_array_equal(jnp.concat([batch["x"] for batch in (*whole, short)]), x)
+    assert short["id"].tolist() == ["i", "j", "k"]
 
 
 def test_a_scalar_beside_sharded_arrays_is_replicated():

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dlbridge.errors import ArgumentError, type_name
+from dlbridge.errors import type_name
 from dlbridge.frameworks.base import Region, Sharding
 from dlbridge.frameworks.parts.forms import Sharded, Sparse, SparseForm, refusal
 
@@ -19,22 +19,19 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 
 
 def _fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
-    """A scalar has no axis to divide, so each device gets it."""
-    if shape or not isinstance(sharding, jax.sharding.NamedSharding):
-        return sharding
-    return jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+    """Every device gets the whole of an array that cannot be divided so, such as a scalar."""
+    try:
+        sharding.shard_shape(shape)
+    except (ValueError, IndexError, AssertionError):
+        mesh = getattr(sharding, "mesh", None)
+        if mesh is None:  # pmap's
+            mesh = jax.sharding.Mesh(sorted(sharding.device_set, key=lambda d: d.id), "devices")
+        return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return sharding
 
 
 def _regions(sharding: Any, shape: tuple[int, ...]) -> list[tuple[Region, Any]]:
-    sharding = _fitted(sharding, shape)
-    try:
-        sharding.shard_shape(shape)
-        places = sharding.addressable_devices_indices_map(shape)
-    except (ValueError, IndexError, AssertionError) as error:
-        raise ArgumentError(
-            f"cannot give an array of shape {shape} the example's sharding, {sharding}: its axes "
-            "do not divide so. Pad it, or give this array an example of its own."
-        ) from error
+    places = _fitted(sharding, shape).addressable_devices_indices_map(shape)
     return [(_region(index, shape), device) for device, index in places.items()]
 
 
