@@ -63,9 +63,22 @@ def _rows_in(fragment: Any) -> int:
     return int(fragment.count_rows())
 
 
+def _scanned(scanner: Any) -> Iterator[Any]:
+    """Only a second pass shows whether a scanner allows one."""
+    try:
+        yield from scanner.to_batches()
+    except needed("pyarrow", "reading Arrow data").ArrowInvalid as error:
+        if "already scanned" not in str(error):
+            raise
+        raise ArgumentError(
+            "this scanner was made from batches, so it can be read only once, and it has been. "
+            "Pass a table or a dataset. For a single pass, give a new one to dl.pipeline.batches."
+        ) from error
+
+
 def _pyarrow(source: Any, columns: Columns, size: int | None) -> Source | None:
     if hasattr(source, "scan_batches"):
-        return Source(source.to_batches)
+        return Source(lambda: _scanned(source))
     if not hasattr(source, "get_fragments"):
         return None
     check_columns("columns=", columns or (), dict.fromkeys(source.schema.names))

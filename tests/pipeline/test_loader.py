@@ -144,7 +144,15 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
 
     gc.collect()
     before = pa.total_allocated_bytes() + dl.memory_stats().owned_bytes
-    assert peak(100) - before < 1.2 * (peak(10) - before)
+    # With fewer row groups, the most that may be open at once would never be.
+    assert peak(1000) - before < 1.2 * (peak(100) - before)
+
+
+def test_a_scanner_that_allows_one_pass_is_refused_by_name():
+    data = table()
+    scanner = ds.Scanner.from_batches(iter(data.to_batches()), schema=data.schema)
+    with pytest.raises(dl.BridgeError, match="read only once"):
+        list(Loader(scanner, batch_size=2))
 
 
 def test_the_default_window_is_32_mib():
