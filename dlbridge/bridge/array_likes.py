@@ -13,14 +13,8 @@ from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU
 from dlbridge.errors import a_type
-from dlbridge.frameworks.numpy import is_masked, masked_error, read_array
+from dlbridge.frameworks.numpy import read_array, refuse_if_masked
 from dlbridge.tensors import add_traits
-
-
-def refuse_if_masked(x: Any) -> None:
-    """netCDF's `mask` is a switch. While it is off, values are read with no mask."""
-    if is_masked(type(x)) and (mask := getattr(x, "mask", True)) is not None and mask is not False:
-        raise masked_error()
 
 
 def _is_computed(x: Any) -> bool:
@@ -53,6 +47,13 @@ def _as_tensor(array: Any) -> Tensor:
     return read_array(np.asarray(array))
 
 
+def _lent_or_copied(first: Any, second: Any) -> Tensor:
+    """From two readings of one object. Two copies lie apart, whatever the object claims."""
+    tensor = _as_tensor(first)
+    is_lent = tensor.data_ptr == _as_tensor(second).data_ptr
+    return tensor if is_lent else add_traits(tensor, _capsule.TRAITS_COPIED)
+
+
 def _outline(x: Any) -> Tensor | None:
     """What a copy would be, with no memory. None if that takes reading it."""
     if not isinstance(getattr(x, "dtype", None), np.dtype) or not hasattr(x, "shape"):
@@ -65,16 +66,11 @@ def _outline(x: Any) -> Tensor | None:
 
 
 def read_array_like(x: Any, needs_values: bool) -> Tensor:
-    array = _lent(x)
-    if array is not None:
-        tensor = _as_tensor(array)
-        if tensor.data_ptr == _as_tensor(_lent(x)).data_ptr:  # two copies would lie apart
-            return tensor
-    elif not needs_values and (outline := _outline(x)) is not None and outline.size:
+    if (array := _lent(x)) is not None:
+        return _lent_or_copied(array, _lent(x))
+    if not needs_values and (outline := _outline(x)) is not None and outline.size:
         return outline
-    else:
-        tensor = _as_tensor(_copied(x))
-    return add_traits(tensor, _capsule.TRAITS_COPIED)
+    return add_traits(_as_tensor(_copied(x)), _capsule.TRAITS_COPIED)
 
 
 def read_if_numbers(x: Any) -> Tensor | None:
@@ -88,6 +84,4 @@ def read_if_numbers(x: Any) -> Tensor | None:
     if not isinstance(array, np.ndarray) or array.dtype.kind in "OSUTMm" or array.dtype.names:
         return None
     refuse_if_masked(x)
-    tensor = _as_tensor(array)
-    is_lent = tensor.data_ptr == _as_tensor(x.__array__()).data_ptr
-    return tensor if is_lent else add_traits(tensor, _capsule.TRAITS_COPIED)
+    return _lent_or_copied(array, x.__array__())

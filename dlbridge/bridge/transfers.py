@@ -206,17 +206,13 @@ def to_device(x: Any, reading: Tensor | Chunks, decision: Decision) -> Tensor:
         return as_block(x, source, dtype, consumer, device)
 
     here = Device(CUDA, source.device.index)
-    if (
-        not from_host
-        and source.size
-        and (
-            not is_block(source, dtype, decision.packed)
-            or (here == device and streams.is_capturing(here.index))
-        )
-    ):  # a graph can hold only the memory that its own framework allocates
-        source = as_block(x, source, dtype, consumer, here)
-        if here == device:
-            return source
+    if not from_host and source.size:
+        # A CUDA graph can hold only the memory that its own framework allocates.
+        is_captured = here == device and streams.is_capturing(here.index)
+        if is_captured or not is_block(source, dtype, decision.packed):
+            source = as_block(x, source, dtype, consumer, here)
+            if here == device:
+                return source
     work = _work_for(consumer, device)
     result = _capsule.cuda_empty(decision.shape, dtype._key, decision.packed, device._pair, *work)
     if from_host:

@@ -18,17 +18,18 @@ from dlbridge.tensors import add_traits
 
 _IS_HIP = cupy.cuda.runtime.is_hip
 _DEFAULT_STREAM = 0 if _IS_HIP else LEGACY_DEFAULT
-_DTYPES = dtypes.STANDARD + dtypes.named("bfloat16")
 _PLAIN = {dtype.dtype for dtype in dtypes.STANDARD}
 _get_current_stream = cupy.cuda.get_current_stream
+
+
+def _can_export(dtype: Any) -> bool:
+    return dtype in _PLAIN or dtype.name == "bfloat16"
 
 
 def _export(x: Any) -> Any:
     """A capsule with no ordering. None for an array that CuPy cannot export, or would describe
     wrongly: it rounds strides down to whole elements."""
-    if x.dtype not in _PLAIN and x.dtype.name != "bfloat16":
-        return None
-    if not x._c_contiguous and _has_byte_strides(x):
+    if not _can_export(x.dtype) or (not x._c_contiguous and _has_byte_strides(x)):
         return None
     return x.__dlpack__(stream=-1)
 
@@ -38,7 +39,7 @@ def _has_byte_strides(x: Any) -> bool:
 
 
 def _read(x: Any, consumer: Consumer) -> Tensor:
-    if x.dtype.name not in [dtype.name for dtype in _DTYPES]:
+    if not _can_export(x.dtype):
         raise UnsupportedError(
             f"cannot exchange a CuPy array of {x.dtype}: CuPy has no DLPack export for that type. "
             "Cast it with .astype()."
@@ -99,7 +100,7 @@ FRAMEWORK = Framework(
     array_types=(cupy.ndarray,),
     from_dlpack=_from_dlpack,
     layout="any",
-    dtypes=_DTYPES,
+    dtypes=dtypes.STANDARD + dtypes.named("bfloat16"),
     devices=(ROCM,) if _IS_HIP else (CUDA, CUDA_MANAGED),
     current_stream=_current_stream,
     spellings=Spellings(

@@ -28,11 +28,13 @@ def is_masked(kind: type) -> bool:
     return hasattr(kind, "mask") and not callable(kind.mask)
 
 
-def masked_error() -> UnsupportedError:
-    return UnsupportedError(
-        "cannot exchange a masked array: the mask would be lost. Pass x.filled(value), or its "
-        "data and x.mask side by side."
-    )
+def refuse_if_masked(x: Any) -> None:
+    """netCDF's `mask` is a switch. While it is off, values are read with no mask."""
+    if is_masked(type(x)) and (mask := getattr(x, "mask", True)) is not None and mask is not False:
+        raise UnsupportedError(
+            "cannot exchange a masked array: the mask would be lost. Pass x.filled(value), or its "
+            "data and x.mask side by side."
+        )
 
 
 def _route(kind: type) -> dict[str, Any] | None:
@@ -61,8 +63,7 @@ def read_scalar(scalar: Any) -> Tensor:
 
 
 def _read(x: Any, consumer: Consumer) -> Tensor:
-    if is_masked(type(x)) and x.mask is not None:
-        raise masked_error()
+    refuse_if_masked(x)
     if not isinstance(x, np.generic):
         return read_array(x)
     copied = read_scalar(x)
