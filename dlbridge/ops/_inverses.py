@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from dlbridge._capsule import Tensor
-from dlbridge.eager.dispatch import Op
+from dlbridge.eager.dispatch import OPS, Op
 from dlbridge.eager.specs import is_complex
 from dlbridge.ops import _rules
 from dlbridge.ops._derivatives import Joint, Separate, conj
 from dlbridge.ops._elementwise import real
+from dlbridge.ops._manipulation import stop_gradient
 from dlbridge.ops._matrices import (
     adjoint,
     epsilon,
@@ -73,7 +74,14 @@ def _regular_inverse(name: str, a: Tensor, sign: Tensor) -> Tensor:
 
 
 def _cofactors_jvp(t: Tensor, y: Tensor, a: Tensor) -> Tensor:
-    turned = _regular_inverse("dlbridge has no second derivative of det", a, slogdet(a)[0]).mT
+    """The terms are larger than their difference by the condition number of `a`."""
+    name = "dlbridge has no second derivative of det"
+    turned = _regular_inverse(name, a, slogdet(a)[0]).mT
+    turned = unless(
+        largest(abs(a)) * largest(abs(turned)) > epsilon(a) ** -0.75,
+        turned,
+        f"{name} at a nearly singular matrix. Add a small multiple of eye.",
+    )
     return y * sum(turned * t, axis=_BOTH, keepdims=True) - y @ t.mT @ turned
 
 
@@ -113,24 +121,28 @@ slogdet = linalg_op(
 )
 
 
-def _of_constant_rank(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
-    """The rules of pinv hold only if the singular values that it dropped are rounding errors."""
+def _of_constant_rank(x: Tensor, y: Tensor, a: Tensor, rtol: Any) -> Tensor:
+    """The rules of pinv hold only if the singular values that it dropped are rounding errors, or
+    are negligible beside the least that it kept, which is about one over the size of `y`."""
+    s = OPS["linalg.svdvals"](stop_gradient(a))[..., None, :]
+    limit = rtol[..., None, None] if isinstance(rtol, Tensor) else rtol
+    is_dropped = (s <= limit * s[..., :1]) & (s > 2 * max(a.shape[-2:]) * epsilon(a) * s[..., :1])
     return unless(
-        largest(abs(a @ y @ a - a)) > epsilon(a) ** 0.5 * largest(abs(a)),
+        is_dropped & (s * largest(abs(y)) > epsilon(a) ** 0.5),
         x,
         "dlbridge has no derivative of pinv when rtol drops singular values that are not zero. "
         "Build the result from linalg.svd(x, full_matrices=False).",
     )
 
 
-def _pinv_vjp(g: Tensor, y: Tensor, a: Tensor, _rtol: Any) -> Tensor:
-    yh, gh = adjoint(y), adjoint(_of_constant_rank(g, y, a))
+def _pinv_vjp(g: Tensor, y: Tensor, a: Tensor, rtol: Any) -> Tensor:
+    yh, gh = adjoint(y), adjoint(_of_constant_rank(g, y, a, rtol))
     left, right = gh @ y @ yh, yh @ y @ gh
     return left - a @ (y @ left) + right - right @ y @ a - yh @ g @ yh
 
 
-def _pinv_jvp(t: Tensor, y: Tensor, a: Tensor, _rtol: Any) -> Tensor:
-    yh, th = adjoint(y), adjoint(_of_constant_rank(t, y, a))
+def _pinv_jvp(t: Tensor, y: Tensor, a: Tensor, rtol: Any) -> Tensor:
+    yh, th = adjoint(y), adjoint(_of_constant_rank(t, y, a, rtol))
     left, right = y @ yh @ th, th @ yh @ y
     return left - left @ a @ y + right - y @ (a @ right) - y @ t @ y
 

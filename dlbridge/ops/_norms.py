@@ -37,7 +37,10 @@ def vector_norm(
         return _statistics.min(abs(x), axis=axes, keepdims=keepdims)
     if ord == 0:
         return _statistics.sum(x != 0, axis=axes, keepdims=keepdims, dtype=real(x).dtype)
-    terms = _squared(x) if ord == 2 else abs(x) ** ord
+    if ord < 1:  # the slope at a zero element is infinite, so that is kept out of the power
+        terms = where(x == 0, 0 if ord > 0 else math.inf, nonzero_or_one(abs(x)) ** ord)
+    else:
+        terms = _squared(x) if ord == 2 else abs(x) ** ord
     total = _statistics.sum(terms, axis=axes, keepdims=keepdims)
     if ord <= 1:
         return total ** (1 / ord)

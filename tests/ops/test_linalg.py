@@ -61,6 +61,16 @@ UNDEFINED = {
     "slogdet": (lambda x: la.slogdet(x)[1], RANK_ONE, "at a singular matrix"),
     "pinv": (lambda x: la.pinv(x, rtol=0.5), REPEATED, "drops singular values"),
     "det twice": (dl.grad(la.det), RANK_ONE, "no second derivative of det"),
+    "det twice, singular but for rounding": (
+        dl.grad(la.det),
+        np.arange(1, 10).reshape(3, 3) / 10,
+        "no second derivative of det",
+    ),
+    "pinv of small values": (
+        lambda x: la.pinv(x, rtol=np.array(1.5e-9)),
+        np.diag([1, 2e-9, 1e-9]),
+        "drops singular values",
+    ),
 }
 
 
@@ -72,7 +82,7 @@ def test_a_derivative_that_does_not_exist_is_an_error_if_the_result_depends_on_i
         dl.grad(lambda x: xp.sum(f(x)))(x)
     with pytest.raises(RuntimeError, match=message):
         dl.jvp(f, (x,), (x,))
-    dl.check_gradients(lambda x: (f(x), xp.sin(x))[1] if name != "det twice" else x, (x,), order=1)
+    dl.check_gradients(lambda x: (f(x), xp.sin(x))[1] if "twice" not in name else x, (x,), order=1)
 
 
 def test_a_traced_derivative_that_does_not_exist_is_nan():
@@ -111,6 +121,25 @@ def test_values_have_derivatives_where_vectors_have_none():
 
 def test_pinv_follows_a_matrix_that_keeps_its_low_rank():
     dl.check_gradients(lambda a, b: la.pinv(a @ b, rtol=1e-9), (draw(3, 1), draw(1, 2)))
+
+
+def test_pinv_of_an_ill_conditioned_matrix_has_the_gradient_of_inv():
+    u, _, vh = np.linalg.svd(np.random.default_rng(0).standard_normal((5, 5)))
+    x = (u * [1, 1, 1, 1e-10, 1e-10]) @ vh
+    found, expected = (dl.grad(lambda x, f=f: xp.sum(f(x)))(x) for f in (la.pinv, la.inv))
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", [0.5, -1, -2])
+@pytest.mark.parametrize("x", [[0.0, 0.0], [0.0, 2.0], [-1.0, 2.0]])
+def test_norms_of_low_order_have_a_gradient_at_zeros(order, x):
+    leaf = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    norm = torch.linalg.vector_norm(leaf, ord=order)
+    expected = torch.autograd.grad(norm, leaf)[0] if norm else np.zeros(2)
+    value, found = dl.value_and_grad(la.vector_norm)(np.array(x), ord=order)
+    assert value.item() == pytest.approx(norm.item())
+    np.testing.assert_allclose(found, expected)
 
 
 def test_a_matrix_that_is_not_hermitian_stands_for_its_hermitian_part():
