@@ -15,6 +15,7 @@ from dlbridge.eager import scope
 from dlbridge.eager.dispatch import Op
 from dlbridge.eager.errors import CutGradientError, GradientError, NoDerivativeError
 from dlbridge.eager.specs import INEXACT
+from dlbridge.eager.writes import Subscription
 from dlbridge.errors import ArgumentError
 from dlbridge.ops._derivatives import UNDEFINED, Missing, or_missing, zeros
 
@@ -59,6 +60,10 @@ class _Accumulator(recording.Recorder):
         super().__init__()
         self._tangents: dict[int, tuple[Tensor | Missing, object]] = {}
         self._drop = partial(_drop, weakref.ref(self))
+
+    def close(self) -> None:
+        self._subscription = Subscription()  # it may be opened again
+        super().close()
 
     def attach(self, x: Tensor, tangent: Tensor | Missing) -> None:
         name = serial_of(x)

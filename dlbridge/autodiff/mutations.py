@@ -16,7 +16,7 @@ from dlbridge.eager.dispatch import OPS, Op
 from dlbridge.eager.errors import GradientError, describe
 from dlbridge.eager.memory import Intervals, MemoryMap, Place, place_of
 from dlbridge.eager.specs import INEXACT, Proxy
-from dlbridge.eager.writes import WriteLog
+from dlbridge.eager.writes import WriteLog, history
 from dlbridge.ops._derivatives import Params
 from dlbridge.ops._variables import Variable
 
@@ -98,6 +98,12 @@ class Mutations:
             self._unfollowed.add(target)
             self.is_empty = False
 
+    def catch_up(self, since: int) -> None:
+        """Takes note of the writes that were made between two blocks of the recorder."""
+        if history.last > since:
+            self._unfollowed.take_over(history, since)
+            self.is_empty = False
+
     def outdate(self, x: Tensor) -> None:
         if _is_local(x) and not x.readonly:
             self._outdated.put(place_of(x), x)
@@ -128,8 +134,8 @@ class Mutations:
         return GradientError(
             f"cannot differentiate {describe(x)}: its memory was written to through an alias that "
             f"the {self._owner.title} cannot follow, such as a result of dl.stop_gradient, a "
-            "Variable, a view of another dtype or dl.copy_into. Assign to the tensor itself or to "
-            "a slice of it, or write to a copy."
+            "Variable, a view of another dtype or dl.copy_into, or outside its block. Assign to the "
+            "tensor itself or to a slice of it, or write to a copy."
         )
 
     def current(self, x: Any) -> Any:

@@ -30,7 +30,7 @@ class Recorder(scope.Interceptor):
     """That class's name."""
     is_open = False
     """A task that starts within the block inherits the scope, and may outlive the block."""
-    opened_at = 0
+    opened_at = closed_at = 0
     was_read = False
     """Whether a tensor that it follows was turned into Python numbers."""
 
@@ -60,12 +60,14 @@ class Recorder(scope.Interceptor):
             raise GradientError(
                 f"this {self.title} is recording already. Create a new one for a nested block."
             )
+        if self.closed_at:
+            self.mutations.catch_up(self.closed_at)
         self.is_open, self.opened_at = True, tick()
         scope.join(self)
         writes.watch(self.mutations)
 
     def close(self) -> None:
-        self.is_open = False
+        self.is_open, self.closed_at = False, tick()
         writes.unwatch(self.mutations)
         scope.leave(self)
 

@@ -52,11 +52,18 @@ class WriteLog:
 
     def forget_before(self, since: int) -> None:
         with _lock:
-            kept: MemoryMap[int] = MemoryMap()
-            for place, time in (self._times or {}).items():
-                if time > since:
-                    kept.put(place, time)
-            self._times = kept
+            self._times = self._after(since, MemoryMap())
+
+    def take_over(self, other: WriteLog, since: int) -> None:
+        """Adds the writes of `other` that are later than `since`."""
+        with _lock:
+            self._times, self.last = other._after(since, self._times or MemoryMap()), other.last
+
+    def _after(self, since: int, kept: MemoryMap[int]) -> MemoryMap[int]:
+        for place, time in (self._times or {}).items():
+            if time > since:
+                kept.put(place, time)
+        return kept
 
 
 class _History(WriteLog):

@@ -265,6 +265,23 @@ def test_a_write_through_an_alias_that_is_not_followed_is_an_error(mode, name, a
 
 
 @both_modes
+def test_a_write_between_two_blocks_of_a_recorder_is_not_followed(mode):
+    x = dl.Variable(X.copy())
+    recorder = dl.GradientTape() if mode == "reverse" else dl.ForwardAccumulator(x, xp.ones(3))
+    with recorder:
+        written, kept = x * 2, x * 3
+        kept[0] = x[1]
+    written[0] = 0
+    x.assign_add(1)
+    with recorder:
+        with pytest.raises(RuntimeError, match="outside its block"):
+            xp.sum(written)
+        y = xp.sum(kept + x)
+    found = recorder.gradient(y, x) if mode == "reverse" else recorder.jvp(y)
+    assert xp.sum(found).item() == 10
+
+
+@both_modes
 def test_a_view_of_another_dtype_is_not_followed(mode):
     def f(x):
         z = x * 1j
