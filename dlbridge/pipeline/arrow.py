@@ -196,6 +196,10 @@ class Categories:
         if not names or len(self._known.unique()) != len(names):
             raise ArgumentError("its categories must be a list of names, with none repeated.")
 
+    def code_of_null(self) -> int | None:
+        """That of None, or of what pandas has in its place."""
+        return int(self._known.is_null().index(True).as_py()) if self._known.null_count else None
+
     def codes(self, values: Any) -> Any:
         values = without_views(values)
         if _types.is_dictionary(values.type):

@@ -61,8 +61,8 @@ class Numbers:
     ) -> None:
         self.name, self.dtype, self.fill_null = name, dtype, fill_null
         self._categories = None if categories is None else arrow().Categories(categories)
-        if categories is not None and None in categories:
-            self.fill_null = categories.index(None)
+        if self._categories is not None and (code := self._categories.code_of_null()) is not None:
+            self.fill_null = code
         elif categories is not None and isinstance(fill_null, str) and fill_null in categories:
             self.fill_null = categories.index(fill_null)
         self._row: tuple[dtypes.DType, tuple[int, ...]] | None = None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 from dlbridge.errors import BridgeError, CastError
 from dlbridge.pipeline.errors import SourceError, check_columns
 from dlbridge.pipeline.paths import Found, find
+from dlbridge.pipeline.recipes import Recipe
 from dlbridge.pipeline.sources import STEP_BYTES, Layout, Source, whole_batches
 
 _READ_BYTES = 2**18
@@ -27,6 +29,7 @@ _OPEN_COLUMNS = 512
 """Each column of each open row group holds a page and a dictionary."""
 _KEPT_FOOTERS = 16
 _SAMPLE_BYTES = 2**16
+_NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
 
@@ -56,27 +59,33 @@ def _ipc(file: Any, form: str, fields: list[int] | None = None) -> Any:
     return (pa.ipc.open_file if form == "file" else pa.ipc.open_stream)(file, options=options)
 
 
-def _partitions(files: list[Found]) -> list[dict[str, Any]]:
-    """For each file, the columns that its folders' names hold, as in `year=2024/`."""
-    if not any("=" in str(file.path.relative_to(file.root).parent) for file in files):
-        return [{}] * len(files)
-    import pyarrow.dataset as ds
+def _folder_keys(file: Found) -> dict[str, str | None]:
+    pairs = (name.split("=", 1) for name in file.path.relative_to(file.root).parent.parts)
+    keys = ([unquote(word, errors="strict") for word in pair] for pair in pairs if pair[1:])
+    return {name: None if value == _NULL_KEY else value for name, value in keys}
 
-    root, form = files[0].root, "parquet" if files[0].format == "parquet" else "arrow"
-    with _reading(root):
-        names = [str(file.path.absolute()) for file in files]
-        base = str(root.absolute())
-        dataset = ds.dataset(names, format=form, partitioning="hive", partition_base_dir=base)
-        found = dataset.partitioning.schema
-        as_text = ds.HivePartitioning(pa.schema(dict.fromkeys(found.names, pa.string())))
-        folders = [file.path.relative_to(file.root).as_posix() for file in files]
-        keys = [ds.get_partition_keys(as_text.parse(folder)) for folder in folders]
-        columns = {}
-        for field in found:
-            text = pa.array([key.get(field.name) for key in keys], pa.string())
-            typed = text.cast(field.type)
-            # As integers, `zip=01234` and `zip=1234` would be one value.
-            columns[field.name] = typed if len(typed.unique()) == len(text.unique()) else text
+
+def _as_integers(text: Any, kinds: tuple[str, ...]) -> Any:
+    """Unless that would make one value of two, as of `zip=01234` and `zip=1234`."""
+    for kind in kinds:
+        with suppress(pa.ArrowInvalid):
+            integers = text.cast(kind)
+            return integers if len(integers.unique()) == len(text.unique()) else text
+    return text
+
+
+def _partitions(files: list[Found], labels: Collection[str]) -> list[dict[str, Any]]:
+    """For each file, the columns that its folders' names hold, as in `year=2024/`. PyArrow's own
+    reader refuses files that store those columns too, as polars writes them.
+
+    Integers past 32 bits are strings to PyArrow, and stay so in the `labels`, which may be strings.
+    """
+    columns = {}
+    with _reading(files[0].root):
+        keys = list(map(_folder_keys, files))
+        for name in dict.fromkeys(name for found in keys for name in found):
+            text = pa.array([found.get(name) for found in keys], pa.string())
+            columns[name] = _as_integers(text, ("int32",) if name in labels else ("int32", "int64"))
     return [{name: column[i] for name, column in columns.items()} for i in range(len(files))]
 
 
@@ -105,14 +114,12 @@ def _decoded_bytes(chunk: Any) -> int:
 
 
 class Files:
-    """`copies` says that batches will be copies anyway, so need not be decoded one at a time."""
-
-    def __init__(
-        self, source: Any, columns: Collection[str] | None, batch_size: int | None, copies: bool
-    ) -> None:
+    def __init__(self, source: Any, recipe: Recipe, batch_size: int | None) -> None:
         self.files = find(source)
-        self._batch_size, self._copies = batch_size, copies
-        self._constants = _partitions(self.files)
+        self._batch_size, columns = batch_size, recipe.columns
+        self._copies = bool(recipe.stack)
+        """Whether batches will be copies anyway, so need not be decoded one at a time."""
+        self._constants = _partitions(self.files, {*recipe.passthrough, *recipe.categories})
         self._groups: dict[int, list[int]] = {}
         """The rows in each row group, for the Parquet files."""
         self._bytes = 0

@@ -133,7 +133,7 @@ def open_source(source: Any, recipe: Recipe, size: int | None, refilled: bool) -
         needed("pyarrow", "reading files")
         from dlbridge.pipeline.files import Files
 
-        return Files(source, columns, size, copies=bool(recipe.stack)).source()
+        return Files(source, recipe, size).source()
     for base in kind.__mro__:
         opener = OPENERS.get((base.__module__ or "").partition(".")[0])
         if opener and (opened := opener(source, columns, size)):

@@ -103,6 +103,7 @@ def test_categories_of_numbers_and_of_nulls():
     assert listed({"c": np.array([30, 10])}, categories={"c": [10, 30]}) == [{"c": [1, 0]}]
     gaps = pa.table({"c": ["a", None]})
     assert listed(gaps, categories={"c": [None, "a"]}) == [{"c": [1, 0]}]
+    assert listed(gaps, categories={"c": pd.Series([np.nan, "a"]).unique()}) == [{"c": [1, 0]}]
     assert listed(gaps, categories={"c": ["a", "?"]}, fill_null="?") == [{"c": [0, 1]}]
     assert listed(gaps, categories={"c": ["a"]}, fill_null=-1) == [{"c": [0, -1]}]
     for column in (pd.Series(["a", np.nan], dtype=object), pd.Series([7.0, np.nan])):

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.feather as feather
@@ -126,6 +127,7 @@ def test_no_part_of_a_table_with_a_log_is_read_as_plain_files(log, source):
     [
         (["01", "02", "10"], [1, 2, 10]),
         (["01234", "1234"], ["01234", "1234"]),
+        (["0x10", "16"], ["0x10", "16"]),
         (["07", "a%20b"], ["07", "a b"]),
         (["07", "__HIVE_DEFAULT_PARTITION__"], [7, None]),
     ],
@@ -136,6 +138,20 @@ def test_folders_with_different_names_never_give_one_value(names, values):
     (batch,) = batches("up=1/data", batch_size=10, passthrough="zip")
     assert list(batch) == ["n", "zip", "year"] and batch["year"].tolist() == [2024] * len(names)
     assert batch["zip"].to_pylist() == values
+
+
+def test_folder_names_past_32_bits_are_numbers_unless_they_may_be_strings():
+    write("id=5/a.parquet", n=[1])
+    write("id=3000000000/a.parquet", n=[2])
+    assert read(".") == {"n": [2, 1], "id": [3_000_000_000, 5]}
+    assert read(".", passthrough="id")["id"] == ["3000000000", "5"]
+    assert read(".", categories={"id": ["5", "3000000000"]})["id"] == [1, 0]
+
+
+@pytest.mark.parametrize("keys", [[1, 2], [False, True], [0.5, 1.5], ["a/b", "c d"], [1, None]])
+def test_a_folder_that_polars_has_partitioned(keys):
+    pl.DataFrame({"k": keys, "n": [1, 2]}).write_parquet("data", partition_by="k")
+    assert read("data", passthrough="k") == {"k": keys, "n": [1, 2]}
 
 
 def test_files_near_a_table_are_not_taken_for_its_own():
