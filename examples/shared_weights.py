@@ -41,7 +41,8 @@ def train():
     torch.manual_seed(0)
     model = torch.nn.Linear(16, 1)
     shared = dl.share(model.state_dict())  # the only copy
-    model.load_state_dict(dl.to(shared, "torch", copy=False), assign=True)  # it now trains there
+    for name, weight in model.state_dict(keep_vars=True).items():
+        weight.data = dl.to(shared[name], "torch", copy=False)  # it now trains there
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05)
     x, y = dl.to((X, Y), "torch")
 

@@ -91,7 +91,8 @@ def _best_time(x: Any, target: str) -> float:
 def _same_values(result: Any, expected: Any) -> bool:
     values = dl.to(result, "numpy")
     if expected.dtype.kind in "fc":  # which JAX may round
-        expected = expected.astype(values.dtype)
+        with np.errstate(over="ignore"):
+            expected = expected.astype(values.dtype)
     return bool(np.array_equal(values, expected, equal_nan=True))
 
 
