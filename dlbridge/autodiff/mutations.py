@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, Protocol
 
 from dlbridge import _capsule
@@ -24,9 +23,6 @@ from dlbridge.ops._variables import Variable
 # to a region. That keeps the total work linear.
 _REGION_BYTES = 4096
 _FIRST_PRUNING = 256 * _REGION_BYTES
-
-is_sweeping: ContextVar[bool] = ContextVar("dlbridge_sweeping", default=False)
-"""True in a backward pass, which reads saved tensors as they were and checks them itself."""
 
 
 class Owner(Protocol):
@@ -110,7 +106,7 @@ class Mutations:
             self.is_empty = False
 
     def check_updated(self, x: Any) -> None:
-        if not self._outdated or not _is_local(x) or is_sweeping.get():
+        if not self._outdated or not _is_local(x) or scope.is_sweeping.get():
             return
         if next(self._outdated.overlapping(place_of(x)), None) is not None:
             raise GradientError(
@@ -122,7 +118,7 @@ class Mutations:
     def _check(self, part: Tensor, x: Tensor, regions: list[Region]) -> None:
         """Raises if `part` of `x` was changed by a write that was not followed."""
         self.check_updated(part)
-        if not self._unfollowed.last or is_sweeping.get():
+        if not self._unfollowed.last or scope.is_sweeping.get():
             return
         times = [region.since for region in regions]
         times += [serial_of(x)] if self._owner.has_derivative(x) else []
@@ -134,8 +130,8 @@ class Mutations:
         return GradientError(
             f"cannot differentiate {describe(x)}: its memory was written to through an alias that "
             f"the {self._owner.title} cannot follow, such as a result of dl.stop_gradient, a "
-            "Variable, a view of another dtype or dl.copy_into, or outside its block. Assign to the "
-            "tensor itself or to a slice of it, or write to a copy."
+            "Variable, a view of another dtype or dl.copy_into, or outside its block. Assign to "
+            "the tensor itself or to a slice of it, or write to a copy."
         )
 
     def current(self, x: Any) -> Any:

@@ -10,7 +10,7 @@ from dlbridge import trees
 from dlbridge._capsule import Tensor, serial_of, tick
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
-from dlbridge.autodiff.mutations import Mutations, is_sweeping
+from dlbridge.autodiff.mutations import Mutations
 from dlbridge.eager import scope
 from dlbridge.eager.dispatch import Op
 from dlbridge.eager.errors import GradientError, describe
@@ -264,11 +264,11 @@ class _Tape(recording.Recorder):
             if not self._persistent:
                 self._steps, self._specs, self._saved, self._subscription = [], {}, None, None
                 self.mutations = Mutations(self)
-        token = is_sweeping.set(True)
+        token = scope.is_sweeping.set(True)
         try:
             gradients = backpropagate(steps, seeds, watched, TENSORS)
         finally:
-            is_sweeping.reset(token)
+            scope.is_sweeping.reset(token)
             del subscription  # the history was needed up to here
         return [_dense(gradients.get(name)) for name in names]
 

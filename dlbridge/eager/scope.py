@@ -148,6 +148,9 @@ def is_followed(x: object) -> bool:
     return isinstance(x, Tensor) and any(member.follows(x) for member in active())
 
 
+is_sweeping: ContextVar[bool] = ContextVar("dlbridge_sweeping", default=False)
+"""True in a backward pass, which reads saved tensors as they were and checks them itself."""
+
 exports_allowed: ContextVar[tuple[Interceptor, ...]] = ContextVar("dlbridge_waived", default=())
 """Those that have no say in exports for now, because the user vouches for the derivative."""
 

@@ -146,7 +146,10 @@ class TracedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _take_apart(args, kwargs)
-        if not any(isinstance(member, Tracer) for member in scope.active()):
+        outer = next((member for member in scope.active() if isinstance(member, Tracer)), None)
+        if outer is not None:
+            outer.rebindings.arguments.update(map(serial_of, call.arrays))
+        else:
             found = self._trace_for(call)
             if call.backend is not None or not found.must_run_eagerly():
                 return found.run(call)

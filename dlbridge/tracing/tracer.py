@@ -15,13 +15,19 @@ from dlbridge.eager.specs import Proxy, Spec, make_proxy, spec_of
 from dlbridge.ops._manipulation import copied
 from dlbridge.ops._variables import Variable, variables
 from dlbridge.tracing.graph import Graph, Node, Value
+from dlbridge.tracing.rebinding import Rebindings
 
 _SHAPED_BY_INDICES = ("getitem", "repeat")
 """The shape of their result depends on values, but not on those of the first operand."""
 
+_OPAQUE = ("identity", "broadcast_to")
+"""Views through which `+=` does not write. `dl.grad` protects its arguments with the first."""
+
 
 class Symbolic(Proxy):
-    __slots__ = ("_tracer", "_value", "_viewed")
+    __slots__ = ("_shadow", "_tracer", "_value", "_viewed")
+    _shadow: Tensor | None
+    """See `Rebindings`."""
     _tracer: Tracer
     _value: Value
     _viewed: list[Tensor]
@@ -70,6 +76,7 @@ class Tracer(scope.Interceptor):
         self.captured: list[weakref.ref[Tensor]] = []
         """The tensors whose values the graph has taken in."""
         self.has_custom_rules = False
+        self.rebindings = Rebindings(name)
         self._arguments: list[Value] = []
         self._variables: dict[Value, Tensor] = {}
         self._constants: dict[Value, Tensor] = {}
@@ -88,11 +95,14 @@ class Tracer(scope.Interceptor):
     def _symbol(self, value: Value, viewed: list[Tensor]) -> Symbolic:
         x = make_proxy(Symbolic, value.spec)
         x._tracer, x._value, x._viewed, x._guard = self, value, viewed, _refuse
+        x._shadow = None
         return x
 
     def argument(self, spec: Spec) -> Symbolic:
         self._arguments.append(Value(spec))
-        return self._symbol(self._arguments[-1], [])
+        x = self._symbol(self._arguments[-1], [])
+        self.rebindings.arguments.add(serial_of(x))
+        return x
 
     def _reads_variable(self, x: Any) -> bool:
         """Whether `x` is a Variable or shares memory with one, and so is read at each replay."""
@@ -113,7 +123,12 @@ class Tracer(scope.Interceptor):
         is_allowed = self._variables_under((x,)) or not self.follows(value)
         return scope.DIRECT if is_allowed else scope.REBIND
 
+    def note_rebinding(self, x: Tensor) -> None:
+        if not self._variables_under((x,)):
+            self.rebindings.add(x)
+
     def check_export(self, x: Tensor) -> None:
+        self.rebindings.check((x,))
         if self._reads_variable(x):
             raise TraceError(
                 f"{self.name} is being traced, and reads the values of a Variable ({describe(x)}) "
@@ -178,6 +193,9 @@ class Tracer(scope.Interceptor):
         if op._kind == "call":
             self.has_custom_rules = True
             return execute(op, operands, params, device)
+        is_view = op._kind == "view" and len(operands) == 1 and op.name not in _OPAQUE
+        if not is_view:  # which reads no element
+            self.rebindings.check(operands)
         if not any(map(self.follows, operands)):
             return self._fold(op, operands, params, device)
         inputs = tuple(self._value(x) if isinstance(x, Tensor) else x for x in operands)
@@ -196,9 +214,12 @@ class Tracer(scope.Interceptor):
             writes.notify(variable)
         viewed = self._variables_under(operands) if op._may_alias(operands) else []
         symbols = tuple(self._symbol(value, viewed) for value in values)
+        if is_view and not viewed:
+            self.rebindings.add_views(op, operands[0], params, symbols)
         return symbols if several else symbols[0]
 
     def finish(self, outputs: list[Tensor]) -> Graph:
+        self.rebindings.check(outputs)
         values = list(map(self._value, outputs))
         for place, value in enumerate(values):
             if value in self._constants:  # the caller may write to what it gets

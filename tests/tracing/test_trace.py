@@ -302,3 +302,58 @@ def test_bad_arguments_and_failures_in_a_replay():
         dl.trace(xp.add)(jnp.ones(1), torch.ones(1))
     with pytest.raises(ZeroDivisionError, match=r"test_fail\(v1\) failed in the replay"):
         dl.trace(lambda x: fail_if_negative(-x) + 1)(np.ones(1))
+
+
+def through_a_slice(x):
+    y = x * 2
+    part = y[:1]
+    part += 1
+    return y
+
+
+def through_the_rows_of_a_buffer(x):
+    buffer = xp.zeros((2, 2))
+    for row in buffer:
+        row += x
+    return xp.sum(buffer)
+
+
+def seen_by_an_earlier_view(x):
+    y = x * 2
+    turned = xp.flip(y)
+    y += 1
+    return turned[0] * y
+
+
+def seen_by_another_name(x):
+    y = same = x * 2
+    y += 1
+    return same * y
+
+
+@pytest.mark.parametrize(
+    "f",
+    [through_a_slice, through_the_rows_of_a_buffer, seen_by_an_earlier_view, seen_by_another_name],
+)
+def test_an_update_that_another_tensor_would_miss_is_an_error(f):
+    for g in (f, dl.grad(lambda x: xp.sum(f(x) ** 2))):
+        with pytest.raises(dl.BridgeError, match=r"\+= should have changed its memory"):
+            dl.trace(g)(np.ones(2))
+
+
+def test_an_update_that_no_other_tensor_would_see_is_traced():
+    def shifted(x):
+        x += 1
+        return xp.sum(x * x)
+
+    def f(x):
+        y, total = xp.exp(x), xp.zeros(())
+        total += dl.trace(shifted)(y) + xp.sum(dl.grad(shifted)(y))
+        even = y[::2]
+        even += 1
+        return total + xp.sum(even * y[1::2])
+
+    x = np.arange(4.0)
+    expected = np.sum((np.exp(x) + 1) * (np.exp(x) + 3)) + (np.exp(x[::2]) + 1) @ np.exp(x[1::2])
+    assert dl.trace(f)(x).item() == pytest.approx(expected)
+    dl.check_gradients(dl.trace(dl.grad(f)), (x,), order=1)
