@@ -44,6 +44,7 @@ class Mutations:
         self.is_empty = True
         """While this is true, `current` gives each tensor back as it is."""
         self._owner: Owner = weakref.proxy(owner)
+        self._since = _capsule.tick()
         self._regions: list[Region] = []
         self._index: Intervals[Region] = Intervals()
         self._allowance = _FIRST_PRUNING
@@ -106,7 +107,7 @@ class Mutations:
             self.is_empty = False
 
     def check_updated(self, x: Any) -> None:
-        if not self._outdated or not _is_local(x) or scope.is_sweeping.get():
+        if not self._outdated or not _is_local(x) or scope.sweep_began.get() > self._since:
             return
         if next(self._outdated.overlapping(place_of(x)), None) is not None:
             raise GradientError(
@@ -118,7 +119,7 @@ class Mutations:
     def _check(self, part: Tensor, x: Tensor, regions: list[Region]) -> None:
         """Raises if `part` of `x` was changed by a write that was not followed."""
         self.check_updated(part)
-        if not self._unfollowed.last or scope.is_sweeping.get():
+        if not self._unfollowed.last or scope.sweep_began.get() > self._since:
             return
         times = [region.since for region in regions]
         times += [serial_of(x)] if self._owner.has_derivative(x) else []
@@ -196,6 +197,8 @@ class Mutations:
             )
         if self._is_apart(target):
             return "the target is a result of dl.stop_gradient, or a view of one. Write to a copy"
+        if place.may_overlap_itself():
+            return "the elements of the target overlap each other. Write to a copy"
         if len(regions) > 1 or (regions and not regions[0].holds(target, place)):
             return "its memory was written to before as another array or dtype. Write to a copy"
         return None

@@ -264,11 +264,11 @@ class _Tape(recording.Recorder):
             if not self._persistent:
                 self._steps, self._specs, self._saved, self._subscription = [], {}, None, None
                 self.mutations = Mutations(self)
-        token = scope.is_sweeping.set(True)
+        token = scope.sweep_began.set(tick())
         try:
             gradients = backpropagate(steps, seeds, watched, TENSORS)
         finally:
-            scope.is_sweeping.reset(token)
+            scope.sweep_began.reset(token)
             del subscription  # the history was needed up to here
         return [_dense(gradients.get(name)) for name in names]
 

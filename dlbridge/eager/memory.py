@@ -33,6 +33,15 @@ class Place(NamedTuple):
             return False
         return self == other or overlaps(self._as_tensor(), other._as_tensor())
 
+    def may_overlap_itself(self) -> bool:
+        """Whether some axis steps within the reach of those with shorter steps, as windows do."""
+        reach = 0
+        for step, n in sorted(self._axes()):
+            if step <= reach:
+                return True
+            reach += step * (n - 1)
+        return False
+
     def _as_tensor(self) -> Tensor:
         layout = self.address, self.shape, self.strides, self.dtype
         return _capsule.describe(*layout, HOST._pair, 0, None)

@@ -148,8 +148,9 @@ def is_followed(x: object) -> bool:
     return isinstance(x, Tensor) and any(member.follows(x) for member in active())
 
 
-is_sweeping: ContextVar[bool] = ContextVar("dlbridge_sweeping", default=False)
-"""True in a backward pass, which reads saved tensors as they were and checks them itself."""
+sweep_began: ContextVar[int] = ContextVar("dlbridge_sweep", default=0)
+"""The tick at which the running backward pass began. It reads saved tensors as they were and checks
+them itself, so the recorders and tracers that are older than it do not."""
 
 exports_allowed: ContextVar[tuple[Interceptor, ...]] = ContextVar("dlbridge_waived", default=())
 """Those that have no say in exports for now, because the user vouches for the derivative."""

@@ -28,7 +28,7 @@ class Rebindings:
     """
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self._since = name, _capsule.tick()
         self.arguments: set[int] = set()
         """By serial, the arguments of traced functions, which are meant to stay unchanged."""
         self._outdated: MemoryMap[Tensor] = MemoryMap()
@@ -52,7 +52,7 @@ class Rebindings:
             self._outdated.put(place_of(memory), memory)
 
     def check(self, operands: Iterable[Any]) -> None:
-        for x in operands if self._outdated and not scope.is_sweeping.get() else ():
+        for x in operands if self._outdated and scope.sweep_began.get() < self._since else ():
             memory = getattr(x, "_shadow", x)
             if _is_real(memory) and list(self._outdated.overlapping(place_of(memory))):
                 raise TraceError(

@@ -341,3 +341,26 @@ def test_forward_mode_lets_go_of_the_temporaries_that_were_written_to():
     peak = []
     assert xp.all(dl.jvp(f, (np.zeros(50_000),), (np.ones(50_000),))[1] == 1)
     assert max(peak) - peak[0] < 30
+
+
+@both_modes
+def test_a_write_through_windows_that_overlap_is_an_error(mode):
+    def f(x):
+        windows = dl.asarray(torch.zeros(4, dtype=torch.float64).unfold(0, 3, 1))
+        windows[...] = xp.stack([x, 3 * x])
+        return windows
+
+    with pytest.raises(RuntimeError, match="elements of the target overlap"):
+        derivative(mode, f)
+
+
+@pytest.mark.parametrize("transform", [dl.grad, dl.trace])
+def test_a_function_that_a_backward_pass_runs_is_checked_too(transform):
+    def outdated(x):
+        y = same = xp.exp(x)
+        y += 1
+        return xp.sum(same * y)
+
+    f = dl.custom_gradient(lambda x: (x, lambda g: g * transform(outdated)(x)))
+    with pytest.raises(dl.BridgeError, match=r"\+= should have changed its memory"):
+        derivative("reverse", f)
