@@ -132,12 +132,12 @@ def _along_several(name: str, last: Op, others: Op) -> Callable[..., Tensor]:
         axes = extents(range(-len(sizes or x.shape), 0) if axes is None else axes, name)
         if sizes is not None and len(sizes) != len(axes):
             raise refusal(name, (x,), f"s={s} and axes={axes} differ in length")
+        if not axes:
+            raise refusal(name, (x,), "it needs an axis to transform")
         steps = [
             (others, x.shape[axis_of(x, axis, name)] if n == -1 else n, axis)
-            for n, axis in zip(sizes or (None,) * len(axes), axes, strict=True)
+            for n, axis in zip(sizes or (*(-1,) * (len(axes) - 1), None), axes, strict=True)
         ]
-        if not steps:
-            raise refusal(name, (x,), "it needs an axis to transform")
         steps[-1] = last, *steps[-1][1:]
         for op, n, axis in steps if last is _irfft else reversed(steps):
             x = _transform(op, x, n, axis, norm)

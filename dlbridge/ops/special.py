@@ -21,6 +21,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.eager.dispatch import OPS, Op, as_tensor
 from dlbridge.eager.errors import NoDerivativeError
 from dlbridge.eager.locks import new_lock
+from dlbridge.eager.specs import is_complex
 from dlbridge.ops import _rules
 from dlbridge.ops._creation import full
 from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, Pointwise, Rule
@@ -175,7 +176,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
 
 def _rule(name: str, place: int, slope: Callable[..., Any] | None) -> Rule:
     def rule(g: Tensor, _y: Any, *operands: Any) -> Any:
-        if slope is None:
+        if slope is None or (name == "ive" and is_complex(g)):  # its scaling is not holomorphic
             raise NoDerivativeError(
                 f"dlbridge has no derivative of scipy.special.{name} by its argument {place}, and "
                 "the result depends on it. Cut the path with dl.stop_gradient, or give the op "

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 
 import dlbridge as dl
@@ -173,3 +174,13 @@ def test_errors_name_the_cause(call, kind, message):
 
 def test_the_names_of_the_extensions_stay_free_for_ops_of_the_users_own():
     assert dl.register_op("cholesky", lambda xp, x: x + 1)(1.0).item() == 2
+
+
+def test_an_axis_that_is_transformed_twice_keeps_its_length_as_in_numpy():
+    np.testing.assert_allclose(xp.fft.rfftn(TALL, axes=(0, 0)), np.fft.rfftn(TALL, axes=(0, 0)))
+
+
+def test_the_scaled_bessel_function_has_no_rule_for_complex_numbers():
+    assert xp.special.ive(1, dl.asarray(0.4j)).item() == scipy.special.ive(1, 0.4j)
+    with pytest.raises(RuntimeError, match="no derivative of scipy.special.ive"):
+        dl.jvp(lambda z: xp.special.ive(1, z), (0.4 + 0.7j,), (1.0,))
