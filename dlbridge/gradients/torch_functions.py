@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -87,7 +87,7 @@ class _Module:
         if torch.compiler.is_compiling():  # which makes its own graph of a checkpoint
             return torch.func.functional_call(self.module, dict(parameters), args, kwargs)
         # Another framework's arrays cannot be written to. A PyTorch caller's tensors can.
-        fixed = extra.intersection(self.persistent) if recomputing.is_in_wrapped_call() else ()
+        fixed = extra.intersection(self.persistent) if running.is_running() else ()
         setup = partial(self._holding, parameters, {name: parameters[name] for name in fixed})
 
         def forward() -> Any:
@@ -101,8 +101,11 @@ class _Module:
                     )
             return result
 
-        with recomputing.repeating(setup):
+        with self._repeating(setup):
             return setup(forward)
+
+    def _repeating(self, setup: recomputing.Setup) -> AbstractContextManager[None]:
+        return recomputing.repeating(setup, state.History(self.module).at_checkpoint)
 
     def _forward(self, parameters: Tensors, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Refuses an update of a parameter, which cannot reach another framework's array."""
@@ -183,7 +186,7 @@ class _PureModule(_Module):
             return result, {name: now[name].to(x.dtype) for name, x in buffers.items()}
 
         before = [name for name, _ in self.module.named_buffers(remove_duplicate=False)]
-        with recomputing.repeating(setup), self._drawing_from(seed):
+        with self._repeating(setup), self._drawing_from(seed):
             return setup(forward)
 
     def _drop_new_buffers(self, names: set[str]) -> None:

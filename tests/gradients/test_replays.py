@@ -55,6 +55,21 @@ class MovingAverage(nn.Module):
         return y
 
 
+class UpdatedFirst(nn.Linear):
+    """Updates its buffer, and then reads it in a checkpoint."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("shift", torch.zeros(3))
+
+    def forward(self, x):
+        self.shift = self.shift + x.mean(0) * self.bias.sum()
+        return checkpoint(self.shifted, x, use_reentrant=False)
+
+    def shifted(self, x):
+        return torch.tanh(super().forward(x) * self.shift)
+
+
 def block():
     return nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.3), nn.Tanh(), nn.Linear(3, 3))
 
@@ -99,6 +114,26 @@ def test_module_that_is_called_twice_in_each_of_two_steps(make, grad):
         twin(twin(torch.tensor(X))).sin().sum().backward()
         assert_close(found, gradients_of(twin), 1e-3)
         assert_close([0, dict(module.named_buffers())], [0, dict(twin.named_buffers())])
+
+
+@transforms
+@pytest.mark.parametrize("stateful", [False, True])
+def test_checkpoint_finds_a_buffer_that_the_call_has_updated(stateful, grad):
+    module, apply, parameters, twin = with_twin(UpdatedFirst)
+    pure, _, state = dl.as_function(module, "jax", stateful=True)
+    run = (lambda p: pure(p, state, None, X)[0]) if stateful else (lambda p: apply(p, X))
+    twin(torch.tensor(X)).sum().backward()
+    assert_close(grad(lambda p: run(p).sum())(parameters), gradients_of(twin))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_finds_the_mode_that_a_pytorch_caller_pinned(reentrant):
+    module, _, _, twin = with_twin(lambda: Checkpointed(nn.BatchNorm1d(3), reentrant))
+    module.load_state_dict(twin.state_dict())
+    dl.wrap(module, "torch", training=False)(torch.tensor(X)).sum().backward()
+    twin.eval()(torch.tensor(X)).sum().backward()
+    assert_close(gradients_of(module), gradients_of(twin))
+    assert_close(dict(module.named_buffers()), dict(twin.named_buffers()))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -31,7 +31,7 @@ from dlbridge.gradients.systems.base import Arrays, Callee, Function, Pullback, 
 from dlbridge.gradients.systems.self_tests import alone
 from dlbridge.gradients.systems.torch import modules, private, recomputing, running, turns, watching
 from dlbridge.gradients.systems.torch.private import in_forward_mode, in_transform, is_zero_tensor
-from dlbridge.gradients.systems.torch.state import STATE_SPEC, Configuration
+from dlbridge.gradients.systems.torch.state import STATE_SPEC, Configuration, History
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Options, Signature
@@ -157,9 +157,11 @@ class TorchCallee(Callee):
     def call_directly(self, options: Options, args: Any, kwargs: Any) -> Any:
         if options.training is None:
             return options.function(*args, **kwargs)
+        history = History(options.function)
         with (
             turns.taken(),
-            modules.pinned(modules.CalledModules(options.function), options.training),
+            modules.pinned(history.called, options.training),
+            recomputing.Intercepted(history.at_checkpoint),
         ):
             return options.function(*args, **kwargs)
 

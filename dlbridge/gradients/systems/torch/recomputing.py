@@ -29,7 +29,8 @@ class _Thread(threading.local):
     """One for each graph that is being recorded. Higher derivatives nest them."""
     setups: tuple[Setup, ...] = ()
     """Those that are in force now."""
-    intercepts = False
+    present: Callable[[], Setup] | None = None
+    """Set while checkpoints are intercepted."""
 
 
 _thread = _Thread()
@@ -66,10 +67,6 @@ def run_backward(setups: Sequence[Setup], backward: Callable[[], Any]) -> Any:
         return backward()
 
 
-def is_in_wrapped_call() -> bool:
-    return _thread.intercepts
-
-
 class Intercepted:
     """Changes this thread's checkpoints in two ways, since PyTorch has a switch for neither.
 
@@ -78,15 +75,19 @@ class Intercepted:
     wants one, and here that depends on what the caller asks for.
 
     And each runs its block again inside the setups that are in force. So it finds its own weights
-    even if the backward pass is not ours, or covers two calls of one module.
+    even if the backward pass is not ours, or covers two calls of one module. The innermost is the
+    one that `present` gave as the block began, since the call may have updated a buffer by then.
 
     The two entry points are replaced only while some thread is in such a block, which takes a turn.
     """
 
     _users = 0
 
+    def __init__(self, present: Callable[[], Setup]) -> None:
+        self._present = present
+
     def __enter__(self) -> None:
-        self._before, _thread.intercepts = _thread.intercepts, True
+        self._before, _thread.present = _thread.present, self._present
         Intercepted._users += 1
         if Intercepted._users == 1:
             checkpoints.CheckpointFunction.apply = _reentrant
@@ -94,7 +95,7 @@ class Intercepted:
                 checkpoints._CheckpointFrame = _frame
 
     def __exit__(self, *error: object) -> None:
-        _thread.intercepts = self._before
+        _thread.present = self._before
         Intercepted._users -= 1
         if not Intercepted._users:
             del checkpoints.CheckpointFunction.apply
@@ -103,7 +104,7 @@ class Intercepted:
 
 
 def _reentrant(*arguments: Any) -> Any:
-    if not _thread.intercepts:
+    if _thread.present is None:
         kind = checkpoints.CheckpointFunction
         return super(kind, kind).apply(*arguments)
     if not private.KNOWS_REENTRANT:
@@ -113,23 +114,25 @@ def _reentrant(*arguments: Any) -> Any:
 
 
 def _frame(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    setups = _thread.setups
+    if (present := _thread.present) is None:
+        return _FRAME(function, *args, **kwargs)
+    setups = (*_thread.setups, present())
 
     def again(*args: Any, **kwargs: Any) -> Any:
-        with turns.taken(), Intercepted():  # the block may hold further checkpoints
+        with turns.taken(), Intercepted(present):  # the block may hold further checkpoints
             return run_backward(setups, partial(function, *args, **kwargs))
 
-    return _FRAME(again if _thread.intercepts else function, *args, **kwargs)
+    return _FRAME(again, *args, **kwargs)
 
 
 @contextmanager
-def repeating(setup: Setup) -> Iterator[None]:
+def repeating(setup: Setup, present: Callable[[], Setup]) -> Iterator[None]:
     """Whatever the backward pass runs again of this block, it runs inside `setup`."""
     register(setup)
     outer = _thread.setups
     _thread.setups = (*outer, setup)
     try:
-        with turns.taken(), Intercepted(), _refused() if _FRAME is None else nullcontext():
+        with turns.taken(), Intercepted(present), _refused() if _FRAME is None else nullcontext():
             yield
     finally:
         _thread.setups = outer

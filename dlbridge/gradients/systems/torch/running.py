@@ -30,10 +30,16 @@ Arrays = Sequence[Any]
 
 
 class _Thread(threading.local):
+    is_running = False
     originals: dict[int, Any] | None = None
 
 
 _thread = _Thread()
+
+
+def is_running() -> bool:
+    """Whether this thread is in a PyTorch function that another framework has called."""
+    return _thread.is_running
 
 
 def originals() -> dict[int, Any] | None:
@@ -122,13 +128,14 @@ class _Run:
         the forces from an energy."""
         signature, enabled = self.signature, torch.is_grad_enabled()
         private.set_grad_enabled(enabled or signature.differentiable)
-        outer, _thread.originals = _thread.originals, {} if self.lasts else None
+        outer = _thread.is_running, _thread.originals
+        _thread.is_running, _thread.originals = True, {} if self.lasts else None
         try:
-            with recomputing.Intercepted():
+            with recomputing.Intercepted(history_of(signature).at_checkpoint):
                 outputs, structure = self._invoke()
         finally:
             private.set_grad_enabled(enabled)
-            _thread.originals = outer
+            _thread.is_running, _thread.originals = outer
         if self.moment.modules:
             recomputing.register(self.moment.around, outermost=True)
         for index in self.notes.get("older", ()):

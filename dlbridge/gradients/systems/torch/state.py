@@ -158,13 +158,27 @@ class History:
         self._configurations: list[Configuration] = []
         self._snapshots: dict[int, tuple[list[SavedBuffer], int]] = {}
         self._latest: list[SavedBuffer] = []
+        self._copies: list[SavedBuffer] = []
+        """The last that were made. The next moment shares those that still hold."""
         self._latest_number = self._bytes = 0
 
     def now(self) -> Moment:
         moment = Moment(Settings.current())
         if known := self.called.all():
             self._extend(moment, known)
+        self._copies = moment.buffers
         return moment
+
+    def at_checkpoint(self) -> Callable[[Callable[[], Any]], Any]:
+        """What brings the present modes and buffers back, for a block that is run again."""
+        moment = self.now()
+        moment.buffers = [  # the block has to save the same tensors both times
+            saved._replace(value=saved.value.detach().requires_grad_())
+            if getattr(saved.module, saved.name).requires_grad
+            else saved
+            for saved in moment.buffers
+        ]
+        return moment.around
 
     def meet(self, moment: Moment, root: Any) -> None:
         """Adds a module that is about to be called, if it is new."""
@@ -176,7 +190,7 @@ class History:
     def _extend(self, moment: Moment, found: Sequence[Any]) -> None:
         moment.modules += found
         moment.modes += modules.modes_of(found)
-        earlier = {(id(module), name): value for module, name, value in self._latest}
+        earlier = {(id(module), name): value for module, name, value in self._copies}
         copies: dict[int, Any] = {}
         for module, name, buffer in modules.buffers_of(found):
             if id(buffer) not in copies:
