@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from dlbridge._capsule import to
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.systems import array_framework
-from dlbridge.gradients.systems.torch import modules, recomputing, running, state
+from dlbridge.gradients.systems.torch import modules, recomputing, running, state, undoing
 from dlbridge.gradients.wrapping import wrap
 
 Tensors = Mapping[str, Any]
@@ -116,11 +117,13 @@ class _Module:
         given = {
             name: torch.detach(originals.get(id(x), x))
             for name, x in parameters.items()
-            if isinstance(x, torch.Tensor) and x.layout is torch.strided
+            if isinstance(x, torch.Tensor)
+            and x.layout is torch.strided
+            and name not in self.persistent
         }
         result = self.module(*args, **kwargs)
         for name, old in given.items():
-            if modules.was_updated(parameters[name], old):
+            if modules.was_updated(attrgetter(name)(self.module), old):
                 raise GradientError(
                     f"{self.__name__} changes its parameter {name} while it runs, and the change "
                     "would be lost. If it initialises itself from data, call it once before "
@@ -173,9 +176,15 @@ class _PureModule(_Module):
         setup = partial(self._holding, parameters, {**caches, **buffers})
 
         def forward() -> Any:
-            result = self._forward(parameters, args, kwargs)
+            with self._refusing_updates_of_frozen():
+                result = self._forward(parameters, args, kwargs)
             now = dict(self.module.named_buffers(remove_duplicate=False))
-            self._drop_new_buffers(set(now).difference(before))
+            made.update(now.keys() - before)
+            if persistent := made and made.intersection(self.module.state_dict()):
+                raise GradientError(
+                    f"{self.__name__} makes its buffer {min(persistent)} in its first call, so "
+                    "the state has no place for it. Call the module once before as_function."
+                )
             for name in caches.keys() - buffers.keys():
                 if name in now and modules.was_updated(now[name], caches[name]):
                     raise GradientError(
@@ -186,19 +195,31 @@ class _PureModule(_Module):
             return result, {name: now[name].to(x.dtype) for name, x in buffers.items()}
 
         before = [name for name, _ in self.module.named_buffers(remove_duplicate=False)]
-        with self._repeating(setup), self._drawing_from(seed):
-            return setup(forward)
+        made: set[str] = set()
+        with self._repeating(setup), self._drawing_from(seed), ExitStack() as undo:
+            # An attribute, such as the length of a cache, must not outlive the buffer it describes.
+            undo.callback(undoing.bindings_of(self.module.modules()).undo)
+            returned = setup(forward)
+            if not made:
+                undo.pop_all()
+        return returned
 
-    def _drop_new_buffers(self, names: set[str]) -> None:
-        persistent = names and names.intersection(self.module.state_dict())
-        for name in names:
-            owner, _, attribute = name.rpartition(".")
-            setattr(self.module.get_submodule(owner), attribute, None)
-        if persistent:
-            raise GradientError(
-                f"{self.__name__} makes its buffer {min(persistent)} in its first call, so the "
-                "state has no place for it. Call the module once before as_function."
-            )
+    @contextmanager
+    def _refusing_updates_of_frozen(self) -> Iterator[None]:
+        written = running.written()
+        frozen = {
+            name: modules.alias(x)
+            for name, x in (self.module.named_parameters() if written else ())
+            if type(x) is torch.nn.Parameter and modules.has_values(x)
+        }
+        yield
+        for name, old in frozen.items():
+            assert written is not None
+            if written.has_changed(old) or modules.was_updated(attrgetter(name)(self.module), old):
+                raise GradientError(
+                    f"{self.__name__} updates its frozen parameter {name}, which is no part of the "
+                    "state. Make it a buffer, or leave out stateful=True."
+                )
 
     @contextmanager
     def _drawing_from(self, words: Any) -> Iterator[None]:

@@ -32,6 +32,7 @@ from dlbridge.gradients.systems.self_tests import alone
 from dlbridge.gradients.systems.torch import modules, private, recomputing, running, turns, watching
 from dlbridge.gradients.systems.torch.private import in_forward_mode, in_transform, is_zero_tensor
 from dlbridge.gradients.systems.torch.state import STATE_SPEC, Configuration, History
+from dlbridge.gradients.systems.torch.undoing import Undo
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Options, Signature
@@ -177,7 +178,9 @@ class TorchCallee(Callee):
         return running.trial_run(signature, constants, operands)
 
     def run(self, program: Program, constants: Arrays, operands: Arrays) -> Outputs:
-        with turns.given_up(), running.history_of(program.signature).lock, _stance(program):
+        history = running.history_of(program.signature)
+        undone = nullcontext() if program.is_forward else history.written.undone()
+        with turns.given_up(), history.lock, _stance(program), undone:
             outputs, structure = program.evaluate(constants, *operands)
         return [x.detach() if x.requires_grad else x for x in outputs], structure
 
@@ -289,9 +292,18 @@ class TorchCallee(Callee):
         # torch.vmap refuses random numbers, branches on values and writes to buffers. The loop
         # takes them all, and raises again whatever else went wrong.
         if not program.notes.get("loops"):
+            history = running.history_of(program.signature)
             try:
-                with turns.taken(), modules.Undo(program.signature.notes) as undo:
+                with (
+                    turns.taken(),
+                    history.written.undone() as earlier,
+                    Undo(history.called.all()) as undo,
+                ):
                     outputs = torch.vmap(row, randomness="error")(*pick(operands, mapped))
+                    for _, name, x in modules.buffers_of(undo.modules.values()):
+                        if private.unwrap(x) is not x:
+                            raise FallBackToLoop(f"the buffer {name} was set to a whole batch")
+                    earlier.clear()
                     undo.accept()
                 return outputs, structures[0]
             except Warning:

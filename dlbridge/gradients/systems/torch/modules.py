@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from dlbridge.gradients.systems.torch import private
 
@@ -40,16 +40,27 @@ class CalledModules:
         return list({id(x): x for root in self.roots() for x in root.modules()}.values())
 
 
-@contextmanager
-def on_entry(action: Callable[[Any], None]) -> Iterator[None]:
-    """Acts on each module that this thread is about to call."""
+def _in_this_thread(action: Callable[[Any], None]) -> Callable[..., None]:
     thread = threading.get_ident()
 
-    def hook(module: Any, args: Any) -> None:
+    def hook(module: Any, *rest: Any) -> None:
         if threading.get_ident() == thread:
             action(module)
 
-    with register_module_forward_pre_hook(hook):
+    return hook
+
+
+@contextmanager
+def on_entry(action: Callable[[Any], None]) -> Iterator[None]:
+    """Acts on each module that this thread is about to call."""
+    with register_module_forward_pre_hook(_in_this_thread(action)):
+        yield
+
+
+@contextmanager
+def on_exit(action: Callable[[Any], None]) -> Iterator[None]:
+    """Acts on each module whose call in this thread has returned, or has raised an `Exception`."""
+    with register_module_forward_hook(_in_this_thread(action), always_call=True):
         yield
 
 
@@ -126,6 +137,19 @@ def has_values(buffer: Any) -> bool:
     )
 
 
+def address(x: Any) -> int:
+    try:
+        return int(private.unwrap(x).untyped_storage().data_ptr())
+    except (RuntimeError, NotImplementedError):  # a tensor with no plain memory
+        return 0
+
+
+def alias(x: Any) -> Any:
+    """It keeps the old memory if `x.data` is assigned to."""
+    with private.outside_transforms():
+        return private.unwrap(x).detach()
+
+
 def snapshot(x: Any) -> Any:
     with private.outside_transforms():
         return private.unwrap(x).detach().clone()
@@ -155,7 +179,7 @@ def was_updated(x: Any, old: Any) -> bool:
 @contextmanager
 def substituted(saved: Sequence[SavedBuffer]) -> Iterator[None]:
     """Gives modules copies of their earlier buffers, which they are free to update."""
-    own = [getattr(module, name) for module, name, _ in saved]
+    own = [getattr(module, name, None) for module, name, _ in saved]
     copies = {id(value): value.clone() for _, _, value in saved}  # tied buffers stay tied
     try:
         for module, name, value in saved:
@@ -164,51 +188,3 @@ def substituted(saved: Sequence[SavedBuffer]) -> Iterator[None]:
     finally:
         for (module, name, _), buffer in zip(saved, own, strict=True):
             setattr(module, name, buffer)
-
-
-class Undo:
-    """Undoes what a block does to buffers and running statistics, unless it is accepted."""
-
-    def __init__(self, notes: dict[Any, Any], exempt: Iterable[Any] = ()) -> None:
-        self._notes = notes
-        self._seen = {id(module): module for module in exempt}
-        self._buffers: list[tuple[Any, str, Any, Any]] = []
-        self._statistics: dict[int, tuple[Any, Any]] = {}
-
-    def __enter__(self) -> Undo:
-        self._hook = on_entry(self.add_module)
-        self._hook.__enter__()
-        for x in list(self._notes["statistics"].values()) if "statistics" in self._notes else ():
-            self.add_statistic(x)
-        return self
-
-    def add_module(self, root: Any) -> None:
-        if id(root) not in self._seen:
-            modules = [module for module in root.modules() if id(module) not in self._seen]
-            self._seen.update((id(module), module) for module in modules)
-            self._buffers += [(*entry, snapshot(entry[2])) for entry in buffers_of(modules)]
-
-    def add_statistic(self, x: Any) -> None:
-        """For a tensor that was passed to batch norm, which need not be any module's buffer."""
-        if id(x) not in self._statistics:
-            self._notes.setdefault("statistics", weakref.WeakValueDictionary())[id(x)] = x
-            self._statistics[id(x)] = x, snapshot(x)
-
-    def accept(self) -> None:
-        self._buffers.clear()
-        self._statistics.clear()
-
-    def __exit__(self, *error: object) -> None:
-        self._hook.__exit__(None, None, None)
-        for x, old in self._statistics.values():
-            _restore(x, old)
-        for module, name, buffer, old in self._buffers:
-            if getattr(module, name, None) is not buffer:
-                setattr(module, name, buffer)
-            _restore(buffer, old)
-
-
-def _restore(x: Any, old: Any) -> None:
-    if x.shape == old.shape and not is_unchanged(x, old):
-        with private.outside_transforms():
-            private.unwrap(x).data.copy_(old)  # .data: a graph may have saved this version

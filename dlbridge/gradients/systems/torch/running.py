@@ -22,6 +22,7 @@ from dlbridge.gradients.systems.torch.state import (
     generator_state,
     set_generator_state,
 )
+from dlbridge.gradients.systems.torch.undoing import Undo, Written
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature
@@ -31,6 +32,7 @@ Arrays = Sequence[Any]
 
 class _Thread(threading.local):
     is_running = False
+    written: Written | None = None
     originals: dict[int, Any] | None = None
 
 
@@ -40,6 +42,11 @@ _thread = _Thread()
 def is_running() -> bool:
     """Whether this thread is in a PyTorch function that another framework has called."""
     return _thread.is_running
+
+
+def written() -> Written | None:
+    """What the running function has written to. None unless this run is watched."""
+    return _thread.written
 
 
 def originals() -> dict[int, Any] | None:
@@ -79,8 +86,9 @@ def rerun(signature: Signature, constants: Arrays, operands: Arrays, state: Any)
 
 def trial_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
     """A run from the present state, which leaves it as it is."""
-    with turns.taken(), _pinned(signature):
-        moment = history_of(signature).now()
+    history = history_of(signature)
+    with turns.taken(), _pinned(signature), history.written.undone():
+        moment = history.now()
         return _without_trace(signature, constants, operands, moment, generator_state())
 
 
@@ -101,8 +109,10 @@ def _without_trace(
     run = _Run(signature, constants, operands, moment, lasts=False)
     with (
         moment.modules_restored() if moment.modules else nullcontext(),
-        modules.Undo(signature.notes, exempt=moment.modules),
+        Undo(moment.modules, hold_copies=True),
     ):
+        for change in moment.changes:
+            change.bind(change.old)
         if generator is None:
             return run()
         current = generator_state()
@@ -128,14 +138,15 @@ class _Run:
         the forces from an energy."""
         signature, enabled = self.signature, torch.is_grad_enabled()
         private.set_grad_enabled(enabled or signature.differentiable)
-        outer = _thread.is_running, _thread.originals
-        _thread.is_running, _thread.originals = True, {} if self.lasts else None
+        outer = _thread.is_running, _thread.written, _thread.originals
+        _thread.is_running, _thread.written = True, None
+        _thread.originals = {} if self.lasts else None
         try:
             with recomputing.Intercepted(history_of(signature).at_checkpoint):
                 outputs, structure = self._invoke()
         finally:
             private.set_grad_enabled(enabled)
-            _thread.is_running, _thread.originals = outer
+            _thread.is_running, _thread.written, _thread.originals = outer
         if self.moment.modules:
             recomputing.register(self.moment.around, outermost=True)
         for index in self.notes.get("older", ()):
@@ -181,18 +192,21 @@ class _Run:
         private.require_watching()
         signature, modes = self.signature, self.moment.modes
         generator = None if in_transform() else generator_state()
-        # Where the run does not last, the known modules hold copies of their buffers.
-        undo = modules.Undo(self.notes, exempt=() if self.lasts else self.moment.modules)
+        history = history_of(signature)
+        _thread.written = history.written
+        undo = Undo(self.moment.modules, hold_copies=not self.lasts)
         try:
             with (
                 turns.uncompiled,
-                modules.on_entry(partial(history_of(signature).meet, self.moment)),
+                modules.on_entry(partial(history.meet, self.moment)),
+                history.written.undone() as earlier,
                 undo,
-                watching.Watch(self.operands, undo) as watch,
+                watching.Watch(self.operands, undo, history.written) as watch,
             ):
                 outputs = signature.invoke(
                     self.constants, self._copies() if writes else self.operands
                 )
+                earlier.clear()  # those of a replay stay until its backward pass is over
                 if self.lasts:
                     undo.accept()
         except BaseException as error:
@@ -201,6 +215,8 @@ class _Run:
             if writes or not watching.is_refused_write(error):
                 raise
         else:
+            for _, _, buffer in modules.buffers_of(self.moment.modules):
+                history.written.discard(buffer)  # later runs that do not last are given copies
             if signature.warns and not self.notes.get("checked"):
                 signature.warn_of_captured(
                     watch.captured_parameters(self.operands, outputs[0]),

@@ -2,7 +2,8 @@
 
 A first run gives one more output than the function: an array of bytes, which the caller keeps as
 it keeps any residual. It holds the state of the generator, and the numbers under which the
-function's `History` has the rest: autocast, the default device, and modules' modes and buffers.
+function's `History` has the rest: autocast, the default device, and modules' modes, buffers and
+changed attributes.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from dlbridge._capsule import to
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import FallBackToLoop
 from dlbridge.gradients.systems.self_tests import alone
-from dlbridge.gradients.systems.torch import modules, private, turns
+from dlbridge.gradients.systems.torch import modules, private, turns, undoing
 from dlbridge.gradients.systems.torch.modules import SavedBuffer
 
 _HEADER = struct.Struct("qqq?")
@@ -131,6 +132,9 @@ class Moment:
         self.modules: list[Any] = []
         self.modes: tuple[bool, ...] = ()
         self.buffers: list[SavedBuffer] = []
+        self.bindings: list[undoing.Bindings] = []
+        self.changes: list[undoing.Change] = []
+        """For a replay, the attributes that the first run has changed."""
 
     @contextmanager
     def modules_restored(self) -> Iterator[None]:
@@ -148,12 +152,23 @@ class Moment:
             return backward()
 
 
+def _is_worth_keeping(change: undoing.Change) -> bool:
+    """A flag, a counter or the length of a cache. Anything larger could hold a whole graph."""
+    old = change.old
+    if isinstance(old, torch.Tensor):
+        return not old.ndim and not old.requires_grad
+    is_small = old is None or old is undoing.ABSENT or isinstance(old, int | float)
+    return is_small and change.name != "training"
+
+
 class History:
     """The moments at which one function was run."""
 
     def __init__(self, function: Any) -> None:
         self.called = modules.CalledModules(function)
         self.lock = turns.lock_of(self.called.owner)
+        self.written = undoing.Written(weakref.WeakSet())
+        self._changes: dict[int, list[undoing.Change]] = {}
         self._numbers: dict[Any, int] = {}
         self._configurations: list[Configuration] = []
         self._snapshots: dict[int, tuple[list[SavedBuffer], int]] = {}
@@ -190,6 +205,7 @@ class History:
     def _extend(self, moment: Moment, found: Sequence[Any]) -> None:
         moment.modules += found
         moment.modes += modules.modes_of(found)
+        moment.bindings.append(undoing.Bindings(undoing.attributes_of(found)))
         earlier = {(id(module), name): value for module, name, value in self._copies}
         copies: dict[int, Any] = {}
         for module, name, buffer in modules.buffers_of(found):
@@ -207,6 +223,11 @@ class History:
     def save(self, moment: Moment, generator: bytes | None) -> Any:
         """The array from which `load` gives both back."""
         numbers = self._number(moment), self._keep(moment.buffers), next(_runs)
+        changes = [x for bindings in moment.bindings for x in bindings.changes()]
+        if changes := [x._replace(new=None) for x in changes if _is_worth_keeping(x)]:
+            self._changes[numbers[2]] = changes
+            if len(self._changes) > _SNAPSHOTS_KEPT[-1]:
+                del self._changes[next(iter(self._changes))]
         data = _HEADER.pack(*numbers, generator is not None) + (generator or b"")
         return _as_tensor(data.ljust(STATE_SPEC.shape[0], b"\0"))
 
@@ -254,14 +275,18 @@ class History:
         with _untransformed():
             rows = private.unwrap(state).detach().cpu().numpy().reshape(-1, STATE_SPEC.shape[0])
         headers = [_HEADER.unpack(row[: _HEADER.size].tobytes()) for row in rows]
-        number, snapshot, _, drew = headers[0]
-        if any(other[:2] != (number, snapshot) or other[3] for other in headers[1:]):
+        number, snapshot, run, drew = headers[0]
+        if any(other[:2] != (number, snapshot) or other[3] for other in headers[1:]) or any(
+            other[2] != run and (run in self._changes or other[2] in self._changes)
+            for other in headers[1:]
+        ):
             raise FallBackToLoop("the rows of the batch started from different states")
         settings, references, modes = self._configurations[number]
         moment = Moment(settings)
         alive = [(ref(), mode) for ref, mode in zip(references, modes, strict=True)]
         moment.modules = [module for module, _ in alive if module is not None]
         moment.modes = tuple([mode for module, mode in alive if module is not None])
+        moment.changes = self._changes.get(run, [])
         if snapshot in self._snapshots:
             moment.buffers = self._snapshots[snapshot][0]
         elif snapshot:

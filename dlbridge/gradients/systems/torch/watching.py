@@ -9,7 +9,8 @@ import torch
 
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.systems.torch import private
-from dlbridge.gradients.systems.torch.modules import Undo
+from dlbridge.gradients.systems.torch.modules import address
+from dlbridge.gradients.systems.torch.undoing import Undo, Written
 
 Arrays = Sequence[Any]
 
@@ -30,23 +31,16 @@ class WouldWriteError(BaseException):
     """Not an Exception, so that the function cannot catch it by accident."""
 
 
-def _address(x: Any) -> int:
-    try:
-        return int(private.unwrap(x).untyped_storage().data_ptr())
-    except (RuntimeError, NotImplementedError):  # a tensor with no plain memory
-        return 0
-
-
 class Watch(private.DispatchMode):  # type: ignore[misc]
-    """Stops a write to the operands before it happens, and notes which memory is new. Too slow
-    for more than the first run."""
+    """Stops a write to the operands before it happens, and notes which memory is new, and which
+    other memory is written to. Too slow for more than the first run."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, operands: Arrays, undo: Undo) -> None:
+    def __init__(self, operands: Arrays, undo: Undo, written: Written) -> None:
         super().__init__()
-        self.undo = undo
-        self.addresses = set(map(_address, operands)) - {0}
+        self.undo, self.written = undo, written
+        self.addresses = set(map(address, operands)) - {0}
         self.new: set[int] = set()
 
     @classmethod
@@ -59,13 +53,12 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         for index, parameter in enumerate(op._schema.arguments if hasattr(op, "_schema") else ()):
             value = args[index] if index < len(args) else kwargs.get(parameter.name)
-            if parameter.name in ("running_mean", "running_var") and value is not None:
-                # Batch norm updates these, though its schema does not say so.
-                if _address(value) in self.addresses:
+            for x in _tensors([value]) if _is_written(parameter) else ():
+                if (place := address(x)) in self.addresses:
+                    self.undo.leave_all()
                     raise WouldWriteError
-                self.undo.add_statistic(value)
-            elif _is_written(parameter) and _addresses([value]) & self.addresses:
-                raise WouldWriteError
+                if place and place not in self.new:
+                    self.written.add(x)
         result = op(*args, **kwargs)
         self.new |= _addresses([result]) - _addresses([*args, *kwargs.values()])
         return result
@@ -73,7 +66,7 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
     def older(self, results: Arrays) -> list[int]:
         """The results on memory that is neither new nor an operand, as `weight.detach()` is."""
         known = {0, *self.new, *self.addresses}
-        return [index for index, y in enumerate(results) if _address(y) not in known]
+        return [index for index, y in enumerate(results) if address(y) not in known]
 
     def captured_parameters(self, operands: Arrays, results: Arrays) -> list[Any]:
         """Not the leaves that the run made, as transformers does with the embeddings' output."""
@@ -85,17 +78,23 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
             x
             for x in leaves
             if id(x) not in known
-            and (isinstance(x, torch.nn.Parameter) or _address(x) not in self.new)
+            and (isinstance(x, torch.nn.Parameter) or address(x) not in self.new)
         ]
 
 
 def _is_written(parameter: Any) -> bool:
+    if parameter.name in ("running_mean", "running_var"):
+        return True  # batch norm updates these, though its schema does not say so
     return parameter.alias_info is not None and parameter.alias_info.is_write
 
 
-def _addresses(values: Sequence[Any]) -> set[int]:
+def _tensors(values: Sequence[Any]) -> list[Any]:
     flat = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
-    return {_address(x) for x in flat if isinstance(x, torch.Tensor)}
+    return [x for x in flat if isinstance(x, torch.Tensor)]
+
+
+def _addresses(values: Sequence[Any]) -> set[int]:
+    return set(map(address, _tensors(values)))
 
 
 def is_refused_write(error: BaseException) -> bool:

@@ -1,0 +1,183 @@
+"""A run on made-up values, a replay and a run that is given up leave a module as it was."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import dlbridge as dl
+from tests.gradients.kits import assert_close, leaf, values
+
+X = values(4, 3) + 2
+
+STEPS = {
+    "jit": lambda f: jax.jit(jax.value_and_grad(f)),
+    "replay": lambda f: jax.value_and_grad(jax.checkpoint(f)),
+}
+steps = pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+
+
+class Teacher(nn.Module):
+    """Keeps a moving average in a frozen parameter, as MoCo does."""
+
+    def __init__(self, assigns):
+        super().__init__()
+        self.assigns, self.average = assigns, nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        if self.assigns:
+            self.average.data = self.average.data + x.detach().mean(0)
+        else:
+            self.average.data.add_(x.detach().mean(0))
+        return x.sin()
+
+
+class Centred(nn.Module):
+    """Takes its mean from the first batch."""
+
+    def __init__(self, mean):
+        super().__init__()
+        self.is_ready = False
+        self.register_buffer("mean", mean)
+
+    def forward(self, x):
+        if self.mean is None or not self.is_ready:
+            self.mean, self.is_ready = x.detach().mean(0), True
+        return (x - self.mean).cos()
+
+
+class Rotary(nn.Module):
+    """Grows a cache, and notes its length beside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.grow(1)
+
+    def grow(self, length):
+        self.length = length
+        self.register_buffer("cos", torch.arange(length).cos()[:, None], persistent=False)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.grow(len(x))
+        return x * self.cos[: len(x)]
+
+
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return (x / self.calls).sin()
+
+
+MODULES = {
+    "frozen, written": lambda: Teacher(assigns=False),
+    "frozen, assigned": lambda: Teacher(assigns=True),
+    "buffer of None": lambda: Centred(None),
+    "flag": lambda: Centred(torch.zeros(3)),
+    "cache": Rotary,
+    "counter": Annealed,
+}
+
+
+@steps
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
+def test_state_of_any_kind_moves_once_in_each_step(make, hidden, step):
+    module, twin = make(), make()
+    wrapped = dl.wrap((lambda x: module(x)) if hidden else module, "torch")
+    run = step(lambda x: wrapped(x).sum())
+    for data in (X, 2 * X):
+        found = jax.block_until_ready(run(jnp.array(data)))
+        y = twin(x := leaf(data)).sum()
+        y.backward()
+        assert_close(list(found), [y, x.grad], 1e-3)
+        assert_close([0, dict(module.state_dict())], [0, dict(twin.state_dict())])
+
+
+@steps
+def test_tensor_in_a_closure_is_updated_once(step):
+    total, scratch = torch.zeros(3), torch.zeros(4, 3)
+
+    def function(x):
+        total.add_(x.detach().mean(0))
+        return (x * scratch.copy_(x.detach())).sum()
+
+    wrapped = dl.wrap(function, "torch")
+    assert_close(step(wrapped)(jnp.array(X))[1], X)
+    assert_close(total, X.mean(0))
+
+
+def test_checkpoint_in_a_replay_reads_the_attribute_that_the_replay_set():
+    class Gated(nn.Module):
+        def forward(self, x):
+            self.gate = x.cos()
+            return checkpoint(lambda x: (x * self.gate).sin(), x, use_reentrant=False)
+
+    def gradient(f):
+        return jax.grad(lambda x: jax.lax.map(f, x).sum())(jnp.array(X))
+
+    assert_close(gradient(dl.wrap(Gated(), "torch")), gradient(lambda x: jnp.sin(x * jnp.cos(x))))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_tensors_of_a_functional_call_do_not_stay_in_the_module(training):
+    module = nn.BatchNorm1d(3, affine=False).train(training)
+    wrapped = dl.wrap(lambda buffers, x: torch.func.functional_call(module, buffers, x), "torch")
+    jax.jit(wrapped)({"running_mean": X[0], "running_var": X[1]}, X).block_until_ready()
+    assert_close([module.running_mean, module.running_var], [torch.zeros(3), torch.ones(3)])
+    assert module.num_batches_tracked == training
+
+
+def test_state_does_not_stay_in_the_module_after_vmap_or_an_error():
+    module = nn.BatchNorm1d(3)
+    before = copy.deepcopy(dict(module.state_dict()))
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    state = jax.tree.map(lambda x: x + 7, state)
+    with pytest.raises(RuntimeError):
+        apply(parameters, state, None, X[:, :2])
+    assert_close(dict(module.state_dict()), before)
+    jax.vmap(lambda x: apply(parameters, state, None, x))(jnp.stack([X, X]))
+    assert_close(dict(module.state_dict()), before)
+
+
+def test_buffer_that_is_assigned_under_vmap_is_updated_row_by_row():
+    module, twin = Centred(None), Centred(None)
+    found = jax.vmap(dl.wrap(module, "torch"))(jnp.stack([X, 2 * X]))
+    assert_close(list(found), [twin(torch.tensor(X)), twin(torch.tensor(2 * X))])
+    assert_close(module.mean, twin.mean)
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_pure_apply_refuses_to_update_a_frozen_parameter(assigns):
+    module = Teacher(assigns)
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    with pytest.raises(dl.BridgeError, match="updates its frozen parameter average"):
+        apply(parameters, state, None, jnp.array(X))
+    assert not module.average.any()
+
+
+def test_pure_apply_refuses_to_grow_a_cache_each_time():
+    apply, parameters, state = dl.as_function(Rotary(), "jax", stateful=True)
+    apply(parameters, state, None, jnp.array(X[:1]))
+    for _ in range(2):
+        with pytest.raises(dl.BridgeError, match="persistent=False"):
+            apply(parameters, state, None, jnp.array(X))
+
+
+def test_parameter_that_is_replaced_is_not_updated_in_vain():
+    class Codebook(nn.Linear):
+        def forward(self, x):
+            self.bias = nn.Parameter(x.detach().mean(0))
+            return super().forward(x)
+
+    apply, parameters = dl.as_function(Codebook(3, 3), "jax")
+    with pytest.raises(dl.BridgeError, match="changes its parameter bias"):
+        apply(parameters, jnp.array(X))
