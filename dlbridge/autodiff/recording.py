@@ -129,8 +129,9 @@ class Recorder(scope.Interceptor):
                 f"cannot export {describe(x)}: a {self.title} is recording it, and its "
                 "gradient would be cut. Use dl.wrap to carry gradients into another framework, "
                 "xp.astype or .to_device to convert it, xp.stack to join several, or pass "
-                "dl.stop_gradient(x). A library function that converts its input to NumPy, as "
-                "most of scipy.linalg does, needs dl.wrap(f, 'numpy', vjp=...)."
+                "dl.stop_gradient(x). If a library asked for it, that function converts its input "
+                "to NumPy, as most of scipy.linalg and older releases of SciPy do: give it a "
+                "derivative with dl.wrap(f, 'numpy', vjp=...)."
             )
 
     def check_read(self, x: Tensor) -> None:

@@ -170,7 +170,7 @@ def _registered(x: Any) -> Node | None:
     return None
 
 
-def _is_model_cache(kind: type) -> bool:
+def is_model_cache(kind: type) -> bool:
     """Those of Hugging Face's models are in most results, and are no pytrees by default."""
     return any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)
 
@@ -198,7 +198,7 @@ def take_apart(x: Any) -> Node | None:
             (kind, keys, layout),
             [x[key] if isinstance(x, Mapping) else getattr(x, key) for key in keys],
         )
-    if isinstance(x, ChainMap) or _is_model_cache(kind):
+    if isinstance(x, ChainMap) or is_model_cache(kind):
         return _by_attributes(x, tuple(attributes_of(x)))
     if isinstance(x, Mapping):
         return _wrapper(x) or _registered(x) or _plain_dict(x)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from dlbridge import trees
 from dlbridge.bridge import auditing
 from dlbridge.dtypes import BY_NAME, DType
-from dlbridge.errors import BridgeError, a_type, type_name
+from dlbridge.errors import BridgeError, type_name
 from dlbridge.frameworks import framework_named
-from dlbridge.gradients import shapes
+from dlbridge.gradients import shapes, statics
 from dlbridge.gradients.errors import (
     CapturedParameterWarning,
     GradientError,
@@ -22,7 +22,7 @@ from dlbridge.gradients.errors import (
 )
 from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
-from dlbridge.gradients.systems import array_framework, composite_framework
+from dlbridge.gradients.systems import composite_framework
 from dlbridge.trees import Structure
 
 if TYPE_CHECKING:
@@ -44,16 +44,6 @@ class Options:
     verify: bool
     training: bool | None
     integers: DType | None
-
-
-def _holds_arrays(value: Any, depth: int = 3) -> bool:
-    """Whether an object has arrays among its attributes, or among those of the objects there."""
-    inner: list[Any] = []
-    trees.flatten(dict(getattr(value, "__dict__", {})), trees.is_opaque, inner)
-    return any(
-        array_framework(x) or (depth > 1 and not callable(x) and _holds_arrays(x, depth - 1))
-        for x in inner
-    )
 
 
 def flatten(
@@ -159,8 +149,8 @@ class Signature:
             if structure != promised and (order := trees.arrange(structure, promised)) is not None:
                 arrays, structure = pick(arrays, order), promised
         arrays = self.callee.adopt_results(self, arrays)
-        if structure != self.results:
-            self._check_statics(structure)
+        if statics.differ(structure, self.results):
+            statics.refuse_hidden_arrays(self.title, structure)
         self._note_results(structure)
         return arrays, structure
 
@@ -198,16 +188,8 @@ class Signature:
                 )
 
     def _note_results(self, structure: Structure) -> None:
-        self.varies = self.varies or (self._has_results and structure != self.results)
+        self.varies = self.varies or (self._has_results and statics.differ(structure, self.results))
         self.results, self._has_results = structure, True
-
-    def _check_statics(self, structure: Structure) -> None:
-        for value, *_ in trees.statics(structure):
-            if _holds_arrays(value):
-                raise OutputError(
-                    f"{self.title} returned {a_type(value)}, which holds arrays and is no "
-                    "container that can be rebuilt. Return a dict, a tuple or a dataclass."
-                )
 
     def describe(self, constants: Sequence[Any], operands: Sequence[Spec]) -> Description:
         """The results for such operands, without them."""

@@ -142,8 +142,10 @@ def test_function_that_needs_real_data():
 def test_python_number_that_depends_on_data_is_not_frozen_by_a_trace():
     wrapped = dl.wrap(lambda x: (x, x.sum().item()), "torch")
     assert wrapped(jnp.ones(4))[1] == 4
+    with pytest.warns(RuntimeWarning, match="made-up"):
+        compiled = jax.jit(wrapped).lower(jnp.ones(4)).compile()
     with pytest.raises(Exception, match="must not depend on the data"):
-        jax.block_until_ready(jax.jit(wrapped)(jnp.ones(4)))
+        jax.block_until_ready(compiled(jnp.ones(4)))
 
 
 def test_one_compiled_function_tells_wrapped_functions_apart():

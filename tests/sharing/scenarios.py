@@ -208,15 +208,18 @@ def ctrl_c():
         t = full(5, 5000)
         os._exit(values(dl.attach(text)) != {1} or values(dl.attach(dl.handle(t))) != {5})
 
+    def work():  # in Python 3.14, an interrupt at a loop's end can escape the `try` around it
+        for _ in range(3):
+            t = dl.share([np.ones(9), dl.attach(text)])[0]
+            assert values(dl.attach(dl.handle(t))) == {1}
+
     signal.signal(signal.SIGALRM, interrupt)
     sys.unraisablehook = lambda _: None
     text, interrupts = dl.handle(kept := full(1)), 0
     for number in range(500):
         try:
             signal.setitimer(signal.ITIMER_REAL, 1e-5 + number * 1e-6)
-            for _ in range(3):
-                t = dl.share([np.ones(9), dl.attach(text)])[0]
-                assert values(dl.attach(dl.handle(t))) == {1}
+            work()
             signal.setitimer(signal.ITIMER_REAL, 0)
         except KeyboardInterrupt:
             interrupts += 1

@@ -14,7 +14,7 @@ from dlbridge._capsule import to
 from dlbridge.devices import Device
 from dlbridge.dtypes import BY_NAME, DType
 from dlbridge.frameworks import framework_named
-from dlbridge.gradients import shapes
+from dlbridge.gradients import shapes, statics
 from dlbridge.gradients.errors import NoDerivativeError, OutputError
 from dlbridge.gradients.programs import Derivative, Outputs, Places, Program, Vjp, pick, place
 from dlbridge.gradients.shapes import Description, Spec
@@ -288,6 +288,7 @@ class Callee:
         with self.scope(operands), np.errstate(all="ignore"):
             examples = [self.example(spec) for spec in operands]
             results, structure = self.trial_run(signature, constants, examples)
+        statics.check_trial(signature.title, structure)
         return [shapes.spec_of(x) for x in results], structure
 
     def example(self, spec: Spec) -> Any:

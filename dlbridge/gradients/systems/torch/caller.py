@@ -15,7 +15,7 @@ from dlbridge.gradients.calls import Call, RunInfo, overwritten_error
 from dlbridge.gradients.errors import NoDerivativeError
 from dlbridge.gradients.programs import pick, place
 from dlbridge.gradients.systems.base import Arrays, Pullback
-from dlbridge.gradients.systems.torch import private, turns
+from dlbridge.gradients.systems.torch import escapes, private, turns
 from dlbridge.gradients.systems.torch.callee import is_inexact
 from dlbridge.gradients.systems.torch.private import in_forward_mode, in_transform, is_zero_tensor
 
@@ -52,8 +52,12 @@ def _has_autocast_halves(operands: Arrays) -> bool:
 def _apply(call: Call, operands: list[Any], run_info: RunInfo) -> list[Any]:
     if in_transform():
         return list(_InTransform.apply(call, run_info, *operands))
-    if torch.is_grad_enabled() and call.program.is_forward and private.COUNTS_WRITES:
-        run_info.wrt = tuple([index for index, x in enumerate(operands) if x.requires_grad])
+    if torch.is_grad_enabled() and call.program.is_forward:
+        if private.COUNTS_WRITES:
+            run_info.wrt = tuple([index for index, x in enumerate(operands) if x.requires_grad])
+        if "escapes reported" not in call.program.signature.notes:
+            with escapes.reported(call.program.signature):
+                return list(_Eager.apply(call, run_info, *operands))
     return list(_Eager.apply(call, run_info, *operands))
 
 
