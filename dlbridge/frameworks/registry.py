@@ -28,6 +28,7 @@ from dlbridge.errors import (
 from dlbridge.frameworks import parts
 from dlbridge.frameworks.base import LAYOUTS, READ_ONLY_RULES, Consumer, Framework, Ragged, Reading
 from dlbridge.frameworks.numpy import is_masked
+from dlbridge.imports import is_imported
 
 
 class BuiltIn(NamedTuple):
@@ -107,7 +108,7 @@ def _defining(kind: type) -> Iterator[Framework]:
     """Those whose packages define the type or a base of it, and so are imported already."""
     for base in kind.__mro__:
         name = _PACKAGES.get(str(base.__module__).partition(".")[0])
-        if name is not None and name in sys.modules and not _is_namesake(name):
+        if name is not None and is_imported(name) and not _is_namesake(name):
             yield _load(name)
 
 
@@ -124,7 +125,7 @@ def _spellings_of(kind: type) -> spellings.Spellings:
 
 
 def _spellings_with_streams() -> list[spellings.Spellings]:
-    loaded = (name for name, entry in BUILT_IN.items() if entry.has_streams and name in sys.modules)
+    loaded = (name for name, entry in BUILT_IN.items() if entry.has_streams and is_imported(name))
     return [framework_named(name).spellings for name in loaded]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -16,6 +15,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge.decisions import Request
 from dlbridge.errors import ArgumentError, BridgeError, NotAnArrayError, UnsupportedError, a_type
 from dlbridge.frameworks import Chunks
+from dlbridge.imports import is_imported
 from dlbridge.pipeline.delivery import Courier, Parcel, deliver, naming
 from dlbridge.pipeline.encoding import NoExample, Numbers
 from dlbridge.pipeline.passing import Passed
@@ -55,7 +55,7 @@ class Assembly:
         self._columns: dict[Any, Any] = {}
         self._stacks = {name: recipe.stacked(name) for name in recipe.stack}
         self._first: Part | None = None
-        if "pyarrow" in sys.modules:  # now, since a forked child hangs on a thread's import
+        if is_imported("pyarrow"):  # now, since a forked child hangs on a thread's import
             arrow()
 
     def _column(self, name: Any) -> Any:
