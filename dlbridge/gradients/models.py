@@ -8,9 +8,11 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from dlbridge.bridge import auditing
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.systems import array_framework
@@ -18,6 +20,8 @@ from dlbridge.gradients.systems.base import Traceable
 
 Path = tuple[Any, ...]
 Named = dict[Path, Any]
+
+_KERAS_SEED = "seed_generator_state"
 
 
 def is_key(x: Any) -> bool:
@@ -124,6 +128,8 @@ class _Nnx(Model):
         parameters, state = {}, {}
         self._roles: list[tuple[Path, str, Any]] = []
         for path, variable, leaf in self._leaves(model):
+            if isinstance(variable, nnx.Variable) and isinstance(leaf, int | float | complex):
+                leaf = jax.numpy.asarray(leaf)  # as nnx.jit and nnx.grad take it
             if is_key(leaf):
                 self._roles.append((path, "key", leaf.shape))
             elif isinstance(variable, nnx.RngCount):
@@ -173,6 +179,14 @@ class _Nnx(Model):
         changed = [(path, role) for path, role, _ in self._roles if after[path] is not given[path]]
         if key is None and any(role == "count" for _, role in changed):
             raise self._no_key_error()
+        if lost := [".".join(map(str, path)) for path, role in changed if role == "parameter"]:
+            warnings.warn(
+                f"{self.__name__} changes its parameter {lost[0]} while it runs. The change holds "
+                "for that call alone, and the module keeps the old value. If the model initialises "
+                "itself from data, call it once before as_module.",
+                RuntimeWarning,
+                stacklevel=auditing.caller()[2],
+            )
         return result, {path: after[path] for path, role in changed if role == "state"}
 
 
@@ -223,17 +237,19 @@ class _Keras(Model):
                 "On PyTorch, a Keras model is a torch.nn.Module already."
             )
         paths: dict[int, Path] = {}
-        for variable in model.weights:
+        metrics = set(map(id, model.metrics_variables))
+        # Not `weights`, which lacks the state of a stateful RNN.
+        kept = [x for x in model.variables if id(x) not in metrics and x.name != _KERAS_SEED]
+        for variable in kept:
             path = tuple(variable.path.split("/"))
             while path in paths.values():
                 path = (*path[:-1], f"{path[-1]}_")
             paths[id(variable)] = path
         self._trained = [paths[id(x)] for x in model.trainable_variables]
-        # The variables that are no weights are the seeds of dropout and the like, and metrics.
         self._others = [paths.get(id(x)) for x in model.non_trainable_variables]
-        self._seeds = [x.name == "seed_generator_state" for x in model.non_trainable_variables]
+        self._seeds = [x.name == _KERAS_SEED for x in model.non_trainable_variables]
         self.takes_key = any(self._seeds)
-        values = {paths[id(x)]: x.value for x in model.weights}
+        values = {paths[id(x)]: x.value for x in kept}
         return {path: values.pop(path) for path in self._trained}, values
 
     def __call__(

@@ -153,6 +153,12 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
         self._wrapped, self._earlier = wrap(function, framework, **options), _EarlierStates()
         self._weights = self._own(parameters, trains=True)
         self._state = None if state is None else self._own(state, trains=False)
+        for value, *_ in trees.statics(self._state.structure) if self._state else ():
+            if isinstance(value, int | float | complex):
+                raise ArgumentError(
+                    f"state= holds the Python number {value!r}, which no buffer can keep, so its "
+                    "updates would be lost. Make it an array."
+                )
         has_leaves = self._weights.paths or trees.statics(self._weights.structure)
         if has_leaves and not list(self.parameters()):
             raise ArgumentError(
@@ -169,7 +175,7 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             array, form = _unboxed(leaf)
             if form is not None:
                 kept.forms[index] = form
-            if id(leaf) not in made or not _is_one_weight(leaf, self._recipe[1]):
+            if not (trains and id(leaf) in made and _is_one_weight(leaf, self._recipe[1])):
                 made[id(leaf)] = tensor = to(array, "torch", copy=True)
                 is_inexact = tensor.is_floating_point() or tensor.is_complex()
                 if trains and is_inexact and _may_train(path, leaf):
@@ -223,8 +229,8 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             key = key.to(weights[0].device)
         head = parameters, self._built(self._state, buffers.copy()), key
         if isinstance(function, Model):
-            args = tuple([function.argument(x) for x in args])
-            kwargs = {name: function.argument(x) for name, x in kwargs.items()}
+            args = tuple([_argument(function, x) for x in args])
+            kwargs = {name: _argument(function, x) for name, x in kwargs.items()}
             result, updates = self._wrapped(*head, self.training, *args, **kwargs)
         else:
             result, updates = self._split(self._wrapped(*head, *args, **kwargs))
@@ -251,7 +257,14 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             *owners, name = places[path]
             owner = functools.reduce(getattr, owners, self)
             new = new.detach() if isinstance(new, torch.Tensor) else to(new, "torch", copy=True)
-            if (buffer := getattr(owner, name)).shape == new.shape:
+            buffer = getattr(owner, name)
+            if torch.compiler.is_dynamo_compiling():
+                from dlbridge.gradients.systems.torch.custom_op import updated_once
+
+                new = updated_once(new, buffer)
+            if buffer.shape == new.shape and (
+                buffer.is_floating_point() or not new.is_floating_point()
+            ):
                 buffer.copy_(new)
             else:
                 setattr(owner, name, new)
@@ -267,6 +280,19 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
         super().__setstate__(state)
         function, framework, options = self._recipe
         self._wrapped, self._earlier = wrap(function, framework, **options), _EarlierStates()
+
+
+def _argument(model: Model, x: Any) -> Any:
+    given = model.argument(x)
+    if given is not x and not torch.compiler.is_compiling() and autograd_passes().in_backward():
+        warnings.warn(
+            f"a checkpoint repeats a call that takes {a_type(x)}. Unless that is made inside the "
+            "checkpoint, it has moved on, and the gradient is for other random numbers. Give it to "
+            "the model's constructor instead.",
+            RuntimeWarning,
+            stacklevel=auditing.caller()[2],
+        )
+    return given
 
 
 def _new_key() -> Any:

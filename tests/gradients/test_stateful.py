@@ -224,3 +224,31 @@ def test_checkpoint_that_does_not_put_the_generator_back_warns():
 def test_function_that_does_not_return_its_state():
     with pytest.raises(dl.BridgeError, match=r"must return \(result, state\)"):
         noisy_module(lambda parameters, state, key, x: x)(torch.tensor(X))
+
+
+def counting_module(state):
+    def count(parameters, state, key, x):
+        return jnp.sin(x * parameters["w"] + state["a"]), {"a": state["a"] + 0.5, "b": state["b"]}
+
+    return dl.as_module(count, {"w": jnp.ones(3)}, "jax", state=state)
+
+
+@pytest.mark.parametrize("zero", [jnp.array(0), torch.tensor(0.0)], ids=["integer", "shared"])
+def test_each_leaf_of_the_state_keeps_what_the_function_returned(zero):
+    layer = counting_module({"a": zero, "b": zero})
+    layer(torch.tensor(X))
+    assert_close(layer.state_tree(), {"a": 0.5, "b": 0})
+
+
+def test_python_number_in_the_state_is_refused():
+    with pytest.raises(dl.BridgeError, match="Make it an array"):
+        counting_module({"a": 0, "b": jnp.zeros(())})
+
+
+def test_checkpoint_around_a_compiled_module_with_state_is_refused():
+    layer = counting_module({"a": jnp.zeros(()), "b": jnp.zeros(())})
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    y = checkpoint(compiled, leaf(X), use_reentrant=False)
+    with pytest.raises(dl.BridgeError, match="update its state twice"):
+        y.sum().backward()
+    assert layer.a == 0.5

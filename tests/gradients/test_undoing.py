@@ -115,6 +115,12 @@ def test_tensor_in_a_closure_is_updated_once(step):
     assert_close(total, X.mean(0))
 
 
+def test_lazy_batch_norm_keeps_nothing_of_the_made_up_values():
+    module = nn.LazyBatchNorm1d(affine=False)
+    jax.jit(dl.wrap(module, "torch"))(X).block_until_ready()
+    assert_close(module.running_mean, 0.1 * X.mean(0))
+
+
 def test_checkpoint_in_a_replay_reads_the_attribute_that_the_replay_set():
     class Gated(nn.Module):
         def forward(self, x):

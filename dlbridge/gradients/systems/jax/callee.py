@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dlbridge import trees
 from dlbridge._capsule import to
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
@@ -85,8 +87,17 @@ def _compiles(program: Program) -> bool:
     signature = program.signature
     if "jitted" not in signature.notes:  # a protocol, and slow to ask
         function = signature.options.function
-        signature.notes["jitted"] = isinstance(function, (Traceable, jax.stages.Wrapped))
+        signature.notes["jitted"] = isinstance(function, jax.stages.Wrapped) or (
+            isinstance(function, Traceable)
+            and not any(_may_change(value) for value, *_ in trees.statics(signature.structure))
+        )
     return bool(signature.compiles and signature.notes["jitted"])
+
+
+def _may_change(value: Any) -> bool:
+    """Whether it stays equal to itself, whatever is assigned to its attributes."""
+    is_plain = isinstance(value, type | FunctionType) or not hasattr(value, "__dict__")
+    return not is_plain and type(value).__hash__ is object.__hash__
 
 
 def _call(

@@ -13,6 +13,7 @@ from dlbridge._capsule import to
 from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.calls import Call
+from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.shapes import Spec
 from dlbridge.gradients.systems.torch import private, turns
 
@@ -80,6 +81,22 @@ def staged(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
     sizes = [size for spec in specs for size in spec.shape]
     ranks, keys = [spec.ndim for spec in specs], [spec.dtype._key for spec in specs]
     return tuple(_operator(key_of(call), list(operands), sizes, ranks, keys))
+
+
+@torch.library.custom_op(  # type: ignore[untyped-decorator]
+    "dlbridge::updated_once", mutates_args=(), schema="(Tensor new, Tensor old) -> Tensor"
+)
+def updated_once(new: Any, old: Any) -> Any:
+    """The next value of a buffer. A graph cannot go back to the state of an earlier call."""
+    if private.autograd_passes().in_backward() and not torch.equal(new, old):
+        raise GradientError(
+            "a checkpoint repeats a compiled module from as_module, which would update its state "
+            "twice and give a wrong gradient. Leave that module uncompiled inside the checkpoint."
+        )
+    return new.clone()
+
+
+updated_once.register_fake(lambda new, old: torch.empty_like(new))
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]

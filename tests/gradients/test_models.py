@@ -1,0 +1,69 @@
+"""What `as_module(model)` makes of the less usual parts of a model."""
+
+import jax.numpy as jnp
+import pytest
+import torch
+from flax import nnx
+from torch.utils.checkpoint import checkpoint
+
+import dlbridge as dl
+from tests.gradients.kits import assert_close, leaf, values
+
+X = values(4, 3)
+
+
+class Scaled(nnx.Module):
+    def __init__(self):
+        self.weight, self.scale = nnx.Param(jnp.ones(3)), nnx.Param(2.0)
+        self.calls = nnx.Variable(0)
+
+    def __call__(self, x, settings=None):
+        self.calls.set_value(self.calls.get_value() + 1)
+        y = x * self.weight[...] * self.scale.get_value() * self.calls.get_value()
+        return y if settings is None else y / settings.temperature
+
+
+def test_nnx_variables_that_hold_python_numbers():
+    layer, model = dl.as_module(Scaled()), Scaled()
+    assert_close(layer(torch.tensor(X)), model(X))
+    layer(torch.tensor(X)).sum().backward()
+    assert_close(layer.scale.grad, nnx.grad(lambda model: model(X).sum())(model)["scale"][...])
+    assert layer.calls == 2
+
+
+def test_argument_whose_attributes_change_is_not_compiled_in():
+    class Settings:
+        pass
+
+    layer, model, settings = dl.as_module(Scaled()), Scaled(), Settings()
+    for temperature in (1.0, 3.0):
+        settings.temperature = temperature
+        assert_close(layer(torch.tensor(X), settings), model(X, settings))
+
+
+def test_nnx_parameter_that_the_model_overwrites_warns():
+    class Shifted(nnx.Linear):
+        def __call__(self, x):
+            self.bias[...] = x.mean(0)
+            return super().__call__(x)
+
+    with pytest.warns(RuntimeWarning, match="changes its parameter bias"):
+        dl.as_module(Shifted(3, 3, rngs=nnx.Rngs(0)))(torch.tensor(X))
+
+
+def test_rngs_that_a_checkpoint_cannot_put_back_warn():
+    layer, rngs = dl.as_module(nnx.Dropout(0.5)), nnx.Rngs(0)
+    y = checkpoint(lambda x: layer(x, rngs=rngs), leaf(X), use_reentrant=False)
+    with pytest.warns(RuntimeWarning, match="other random numbers"):
+        y.sum().backward()
+
+
+def test_stateful_rnn_of_keras_carries_its_state():
+    import keras
+
+    keras.utils.set_random_seed(0)
+    recurrent = keras.layers.SimpleRNN(2, stateful=True)
+    model = keras.Sequential([keras.Input((1, 3), batch_size=4), recurrent])
+    layer, x = dl.as_module(model), X[:, None]
+    for _ in range(2):
+        assert_close(layer(torch.tensor(x)), model(x))
