@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from dlbridge.bridge import auditing
@@ -96,6 +96,16 @@ class Model(Traceable):
         """One of the caller's arguments, as the model is to get it."""
         return x
 
+    def _warn_of_changed(self, parameters: list[Path]) -> None:
+        if parameters:
+            warnings.warn(
+                f"{self.__name__} changes its parameter {'.'.join(map(str, parameters[0]))} while "
+                "it runs. The change holds for that call alone, and the module keeps the old "
+                "value. If the model initialises itself from data, call it once before as_module.",
+                RuntimeWarning,
+                stacklevel=auditing.caller()[2],
+            )
+
     def _no_key_error(self) -> GradientError:
         return GradientError(
             f"{self.__name__} draws random numbers, which torch.vmap forbids by default. Pass it "
@@ -179,14 +189,7 @@ class _Nnx(Model):
         changed = [(path, role) for path, role, _ in self._roles if after[path] is not given[path]]
         if key is None and any(role == "count" for _, role in changed):
             raise self._no_key_error()
-        if lost := [".".join(map(str, path)) for path, role in changed if role == "parameter"]:
-            warnings.warn(
-                f"{self.__name__} changes its parameter {lost[0]} while it runs. The change holds "
-                "for that call alone, and the module keeps the old value. If the model initialises "
-                "itself from data, call it once before as_module.",
-                RuntimeWarning,
-                stacklevel=auditing.caller()[2],
-            )
+        self._warn_of_changed([path for path, role in changed if role == "parameter"])
         return result, {path: after[path] for path, role in changed if role == "state"}
 
 
@@ -236,21 +239,22 @@ class _Keras(Model):
                 f"as_module needs Keras on JAX or TensorFlow, and its backend is {self.framework}. "
                 "On PyTorch, a Keras model is a torch.nn.Module already."
             )
-        paths: dict[int, Path] = {}
-        metrics = set(map(id, model.metrics_variables))
-        # Not `weights`, which lacks the state of a stateful RNN.
-        kept = [x for x in model.variables if id(x) not in metrics and x.name != _KERAS_SEED]
-        for variable in kept:
-            path = tuple(variable.path.split("/"))
-            while path in paths.values():
+        variables = {id(x): x for x in [*model.variables, *_keras_variables(model, set())]}
+        self._metrics = model.metrics_variables
+        for x in self._metrics:
+            variables.pop(id(x), None)
+        self._seeds = [x for x in variables.values() if x.name == _KERAS_SEED]
+        self.takes_key = bool(self._seeds)
+        trained = set(map(id, model.trainable_variables))
+        self._trained: Named = {}
+        self._others: Named = {}
+        for x in variables.values():
+            path = tuple(x.path.split("/"))
+            while path in self._trained or path in self._others:
                 path = (*path[:-1], f"{path[-1]}_")
-            paths[id(variable)] = path
-        self._trained = [paths[id(x)] for x in model.trainable_variables]
-        self._others = [paths.get(id(x)) for x in model.non_trainable_variables]
-        self._seeds = [x.name == _KERAS_SEED for x in model.non_trainable_variables]
-        self.takes_key = any(self._seeds)
-        values = {paths[id(x)]: x.value for x in kept}
-        return {path: values.pop(path) for path in self._trained}, values
+            if x.name != _KERAS_SEED:
+                (self._trained if id(x) in trained else self._others)[path] = x
+        return _values(self._trained), _values(self._others)
 
     def __call__(
         self, parameters: Any, state: Any, key: Any, training: bool, /, *args: Any, **kwargs: Any
@@ -259,19 +263,48 @@ class _Keras(Model):
 
         if key is None and self.takes_key and training:
             raise self._no_key_error()
-        others = []
-        for index, (path, x) in enumerate(
-            zip(self._others, self._model.non_trainable_variables, strict=True)
-        ):
-            if self._seeds[index] and key is not None:
-                others.append(keras.ops.cast(keras.ops.bitwise_xor(key, index), x.dtype))
-            else:
-                others.append(x.value if path is None else _at(state, path))
-        trained = [_at(parameters, path) for path in self._trained]
-        kwargs = {"training": training, **kwargs}
-        result, after = self._model.stateless_call(trained, others, *args, **kwargs)
-        pairs = zip(self._others, after, strict=True)
-        return result, _changed([(path, x) for path, x in pairs if path is not None], state)
+        given = [
+            *[(x, _at(parameters, path)) for path, x in self._trained.items()],
+            *[(x, _at(state, path)) for path, x in self._others.items()],
+            *[
+                (x, x if key is None else keras.ops.bitwise_xor(key, index))
+                for index, x in enumerate(self._seeds)
+            ],
+            *[(x, x) for x in self._metrics],
+        ]
+        with keras.StatelessScope(given) as scope:
+            before = {id(x): scope.get_current_value(x) for x, _ in given}
+            result = self._model(*args, **{"training": training, **kwargs})
+        if len(scope.state_mapping) > len(before):
+            raise GradientError(
+                f"{self.__name__} updates a variable that none of its layers holds, so the update "
+                "would be lost. Make it with add_weight, or give keras.random a SeedGenerator that "
+                "is an attribute of the layer."
+            )
+
+        def changed(variables: Named) -> Named:
+            after = {path: scope.get_current_value(x) for path, x in variables.items()}
+            return {path: x for path, x in after.items() if x is not before[id(variables[path])]}
+
+        self._warn_of_changed(list(changed(self._trained)))
+        return result, changed(self._others)
+
+
+def _values(variables: Named) -> Named:
+    return {path: x.value for path, x in variables.items()}
+
+
+def _keras_variables(x: Any, seen: set[int]) -> Iterator[Any]:
+    """Also those that `model.variables` leaves out, such as the state of a stateful RNN."""
+    import keras
+
+    if isinstance(x, keras.Variable):
+        yield x
+    elif id(x) not in seen and isinstance(x, keras.Layer | dict | list | tuple):
+        seen.add(id(x))
+        inside = vars(x) if isinstance(x, keras.Layer) else x
+        for item in inside.values() if isinstance(inside, dict) else inside:
+            yield from _keras_variables(item, seen)
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:

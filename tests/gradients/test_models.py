@@ -65,5 +65,38 @@ def test_stateful_rnn_of_keras_carries_its_state():
     recurrent = keras.layers.SimpleRNN(2, stateful=True)
     model = keras.Sequential([keras.Input((1, 3), batch_size=4), recurrent])
     layer, x = dl.as_module(model), X[:, None]
-    for _ in range(2):
-        assert_close(layer(torch.tensor(x)), model(x))
+    found = [layer(torch.tensor(x)) for _ in range(2)]
+    assert_close(found, [model(x) for _ in range(2)])
+
+
+def test_keras_layer_that_overwrites_its_kernel_warns():
+    import keras
+
+    layer = keras.layers.SpectralNormalization(keras.layers.Dense(2))
+    layer.build(X.shape)
+    with pytest.warns(RuntimeWarning, match="changes its parameter .*kernel"):
+        dl.as_module(layer)(torch.tensor(X))
+
+
+def test_keras_layer_that_updates_a_variable_of_its_closure_is_refused():
+    import keras
+
+    calls = keras.Variable(0.0, trainable=False)
+
+    class Counting(keras.layers.Dense):
+        def call(self, x):
+            calls.assign_add(1.0)
+            return super().call(x) * calls
+
+    layer = Counting(2)
+    layer.build(X.shape)
+    with pytest.raises(RuntimeError, match="none of its layers holds"):
+        dl.as_module(layer)(torch.tensor(X))
+
+
+def test_keras_layer_casts_as_its_dtype_policy_says():
+    import keras
+
+    layer = keras.layers.Dense(2, dtype="mixed_bfloat16")
+    expected = dl.to(layer(X), "torch")
+    torch.testing.assert_close(dl.as_module(layer)(torch.tensor(X)), expected)
