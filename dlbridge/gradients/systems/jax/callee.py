@@ -89,6 +89,7 @@ def _compiles(program: Program) -> bool:
         function = signature.options.function
         signature.notes["jitted"] = isinstance(function, jax.stages.Wrapped) or (
             isinstance(function, Traceable)
+            and signature.compiles
             and not any(_may_change(value) for value, *_ in trees.statics(signature.structure))
         )
     return bool(signature.compiles and signature.notes["jitted"])
@@ -97,7 +98,7 @@ def _compiles(program: Program) -> bool:
 def _may_change(value: Any) -> bool:
     """Whether it stays equal to itself, whatever is assigned to its attributes."""
     is_plain = isinstance(value, type | FunctionType) or not hasattr(value, "__dict__")
-    return not is_plain and type(value).__hash__ is object.__hash__
+    return not is_plain and hash(value) == object.__hash__(value)
 
 
 def _call(

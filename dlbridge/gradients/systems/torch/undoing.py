@@ -100,7 +100,6 @@ class Undo:
         self._changes: list[Change] = []
         self._buffers: list[tuple[Any, str, Any, Any]] = []
         self._parameters: list[tuple[Any, Any]] = []
-        self._lazy: list[Any] = []
         self._known = bindings_of(self.modules.values())
         self._is_accepted = False
         self._save(self.modules.values(), buffers=not hold_copies)
@@ -114,8 +113,6 @@ class Undo:
 
     def _save(self, found: Iterable[Any], buffers: bool) -> None:
         for module in found:
-            if isinstance(module, LazyModuleMixin) and hasattr(module, "reset_running_stats"):
-                self._lazy.append(module)  # it has no statistics to copy yet
             for entry in modules.buffers_of([module]) if buffers else ():
                 self._buffers.append((*entry, modules.snapshot(entry[2])))
             for x in module.parameters(recurse=False):
@@ -154,9 +151,6 @@ class Undo:
             if isinstance(module, torch.jit.ScriptModule):  # which keeps them in no dict
                 setattr(module, name, buffer)
             _restore(buffer, old)
-        for module in self._lazy:
-            if not isinstance(module, LazyModuleMixin):
-                module.reset_running_stats()
         for x, old in self._parameters:
             if modules.was_updated(x, old):
                 x.data = old

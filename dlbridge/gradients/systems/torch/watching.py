@@ -14,6 +14,10 @@ from dlbridge.gradients.systems.torch.undoing import Undo, Written
 
 Arrays = Sequence[Any]
 
+_STATISTICS = ("running_mean", "running_var")
+"""Batch norm updates these, though its schema does not say so. Even new ones may outlive the run,
+as a lazy module's do."""
+
 
 def is_state(results: list[Any], index: int) -> bool:
     """Whether a result is, or views, a tensor that lives on and may be updated: a parameter."""
@@ -57,7 +61,7 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
                 if (place := address(x)) in self.addresses:
                     self.undo.leave_all()
                     raise WouldWriteError
-                if place and place not in self.new:
+                if place and (place not in self.new or parameter.name in _STATISTICS):
                     self.written.add(x)
         result = op(*args, **kwargs)
         self.new |= _addresses([result]) - _addresses([*args, *kwargs.values()])
@@ -83,8 +87,8 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
 
 
 def _is_written(parameter: Any) -> bool:
-    if parameter.name in ("running_mean", "running_var"):
-        return True  # batch norm updates these, though its schema does not say so
+    if parameter.name in _STATISTICS:
+        return True
     return parameter.alias_info is not None and parameter.alias_info.is_write
 
 
