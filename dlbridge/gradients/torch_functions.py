@@ -16,7 +16,14 @@ from dlbridge._capsule import to
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.systems import array_framework
-from dlbridge.gradients.systems.torch import modules, recomputing, running, state, undoing
+from dlbridge.gradients.systems.torch import (
+    generator,
+    modules,
+    recomputing,
+    running,
+    state,
+    undoing,
+)
 from dlbridge.gradients.wrapping import wrap
 
 Tensors = Mapping[str, Any]
@@ -161,6 +168,10 @@ class _Module:
 class _PureModule(_Module):
     """The module, with its buffers and its random numbers as arguments too."""
 
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._seeder = generator.Seeder(self.__name__)
+
     def __call__(
         self, parameters: Tensors, buffers: Tensors, seed: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -221,20 +232,22 @@ class _PureModule(_Module):
                     "state. Make it a buffer, or leave out stateful=True."
                 )
 
+    def _drawing_from(self, words: Any) -> AbstractContextManager[None]:
+        if words is None:
+            return self._refusing_draws()
+        is_first = running.written() is not None or not running.is_running()
+        return self._seeder.seeded(_mixed(words.reshape(-1).tolist()), is_first)
+
     @contextmanager
-    def _drawing_from(self, words: Any) -> Iterator[None]:
-        before = state.generator_state()
-        try:
-            if words is not None:
-                state.seed_generator(_mixed(words.reshape(-1).tolist()))
-            yield
-            if words is None and state.generator_state() != before:
-                raise GradientError(
-                    f"{self.__name__} draws random numbers, and its key is None. Pass a JAX key or "
-                    "an integer seed, or turn dropout off with training=False."
-                )
-        finally:
-            state.set_generator_state(before)
+    def _refusing_draws(self) -> Iterator[None]:
+        before = generator.get_state()
+        yield
+        if generator.get_state() != before:
+            raise GradientError(
+                f"{self.__name__} draws random numbers, and its key is None. Pass a JAX key or an "
+                "integer seed, or turn dropout off with training=False. If it draws none, another "
+                f"thread did. {generator.WAIT_ADVICE}"
+            )
 
 
 def _mixed(words: list[int]) -> int:

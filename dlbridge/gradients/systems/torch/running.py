@@ -14,14 +14,16 @@ import torch
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.programs import Outputs
-from dlbridge.gradients.systems.torch import modules, private, recomputing, turns, watching
-from dlbridge.gradients.systems.torch.private import in_transform
-from dlbridge.gradients.systems.torch.state import (
-    History,
-    Moment,
-    generator_state,
-    set_generator_state,
+from dlbridge.gradients.systems.torch import (
+    generator,
+    modules,
+    private,
+    recomputing,
+    turns,
+    watching,
 )
+from dlbridge.gradients.systems.torch.private import in_transform
+from dlbridge.gradients.systems.torch.state import History, Moment
 from dlbridge.gradients.systems.torch.undoing import Undo, Written
 
 if TYPE_CHECKING:
@@ -67,29 +69,34 @@ def first_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outp
     history = history_of(signature)
     with turns.taken(), _pinned(signature):
         moment = history.now()
-        before = None if in_transform() else generator_state()  # our vmap refuses random numbers
+        before = None if in_transform() else generator.get_state()  # our vmap refuses to draw
         outputs, structure = _Run(signature, constants, operands, moment, lasts=True)()
-        drew = before is not None and before != generator_state()
-        signature.draws = signature.draws or drew
-        return [*outputs, history.save(moment, before if drew else None)], structure
+        draws = None if before is None else generator.Draws.since(before)
+        signature.draws = signature.draws or draws is not None
+        return [*outputs, history.save(moment, draws)], structure
 
 
 def rerun(signature: Signature, constants: Arrays, operands: Arrays, state: Any) -> Outputs:
     """A run from an earlier state, which leaves the present one as it is."""
     with turns.taken(), _pinned(signature):
-        moment, generator = history_of(signature).load(state)
-        if generator is not None and signature.state_refusal:
+        moment, draws = history_of(signature).load(state)
+        if draws and signature.state_refusal:
             raise signature.state_refusal()
-        with moment.settings.applied():
-            return _without_trace(signature, constants, operands, moment, generator)
+        with moment.settings.applied(), draws.repeated(signature.title) if draws else nullcontext():
+            return _without_trace(signature, constants, operands, moment)
 
 
 def trial_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
     """A run from the present state, which leaves it as it is."""
     history = history_of(signature)
     with turns.taken(), _pinned(signature), history.written.undone():
-        moment = history.now()
-        return _without_trace(signature, constants, operands, moment, generator_state())
+        before = generator.get_state()
+        try:
+            return _without_trace(signature, constants, operands, history.now())
+        finally:
+            if generator.get_state() != before:
+                signature.draws = True
+                generator.set_state(before)
 
 
 def _pinned(signature: Signature) -> AbstractContextManager[None]:
@@ -100,11 +107,7 @@ def _pinned(signature: Signature) -> AbstractContextManager[None]:
 
 
 def _without_trace(
-    signature: Signature,
-    constants: Arrays,
-    operands: Arrays,
-    moment: Moment,
-    generator: bytes | None,
+    signature: Signature, constants: Arrays, operands: Arrays, moment: Moment
 ) -> Outputs:
     run = _Run(signature, constants, operands, moment, lasts=False)
     with (
@@ -113,15 +116,7 @@ def _without_trace(
     ):
         for change in moment.changes:
             change.bind(change.old)
-        if generator is None:
-            return run()
-        current = generator_state()
-        set_generator_state(generator)
-        try:
-            return run()
-        finally:
-            signature.draws = signature.draws or generator_state() != generator
-            set_generator_state(current)
+        return run()
 
 
 class _Run:
@@ -191,7 +186,7 @@ class _Run:
         """The first run in each mode. It finds the modules, and stops before a write."""
         private.require_watching()
         signature, modes = self.signature, self.moment.modes
-        generator = None if in_transform() else generator_state()
+        before = None if in_transform() else generator.get_state()
         history = history_of(signature)
         _thread.written = history.written
         undo = Undo(self.moment.modules, hold_copies=not self.lasts)
@@ -210,8 +205,8 @@ class _Run:
                 if self.lasts:
                     undo.accept()
         except BaseException as error:
-            if generator is not None:
-                set_generator_state(generator)
+            if before is not None:
+                generator.set_state(before)
             if writes or not watching.is_refused_write(error):
                 raise
         else:

@@ -15,26 +15,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.overrides import has_torch_function as _has_mode
 
-from dlbridge import _capsule, dtypes
-from dlbridge._capsule import to
+from dlbridge import dtypes
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import FallBackToLoop
 from dlbridge.gradients.systems.self_tests import alone
-from dlbridge.gradients.systems.torch import modules, private, turns, undoing
+from dlbridge.gradients.systems.torch import generator, modules, private, turns, undoing
+from dlbridge.gradients.systems.torch.generator import Draws
 from dlbridge.gradients.systems.torch.modules import SavedBuffer
 
-_HEADER = struct.Struct("qqq?")
-"""The numbers of the configuration, of the buffers and of the run, and whether the run drew."""
-_CPU_BYTES = torch.get_rng_state().numel()
-_CUDA_BYTES = 17 if torch.version.cuda or torch.version.hip else 0
-"""A seed and an offset, which may both be 0, and a byte that says whether they were saved."""
-STATE_SPEC = shapes.Spec((_HEADER.size + _CPU_BYTES + _CUDA_BYTES,), dtypes.BY_NAME["uint8"])
+_HEADER = struct.Struct("qqqq")
+"""The numbers of the configuration, of the buffers and of the run, and `Draws.end` if it drew."""
+_NO_DRAWS = -1
+STATE_SPEC = shapes.Spec((_HEADER.size + generator.STATE_BYTES,), dtypes.BY_NAME["uint8"])
 
-_AUTOCAST_DEVICES = ("cpu", "cuda") if _CUDA_BYTES else ("cpu",)
+_AUTOCAST_DEVICES = ("cpu", "cuda") if generator.HAS_CUDA else ("cpu",)
 
 _SNAPSHOTS_KEPT = range(8, 1025)
 _SNAPSHOT_BYTES = 32 << 20
@@ -43,40 +40,6 @@ A replay of an older call reads today's, and is refused if that changes its resu
 
 _CPU, _PLAIN = torch.device("cpu"), alone(lambda: torch.empty(0, device="cpu"))
 _runs = itertools.count(1)
-
-
-# The generator.
-
-
-def generator_state() -> bytes:
-    with _untransformed():
-        state: bytes = torch.default_generator.get_state().numpy().tobytes()
-        if _CUDA_BYTES and torch.cuda.is_initialized():
-            state += torch.cuda.get_rng_state().numpy().tobytes() + b"\1"
-    return state.ljust(_CPU_BYTES + _CUDA_BYTES, b"\0")
-
-
-def set_generator_state(state: bytes) -> None:
-    torch.default_generator.set_state(_as_tensor(state[:_CPU_BYTES]))
-    if _CUDA_BYTES and state[-1]:
-        torch.cuda.set_rng_state(_as_tensor(state[_CPU_BYTES:-1]))
-
-
-def seed_generator(seed: int) -> None:
-    """Unlike `torch.manual_seed`, only those whose state is saved here."""
-    torch.default_generator.manual_seed(seed)
-    if _CUDA_BYTES and torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-
-
-def _untransformed() -> AbstractContextManager[None]:
-    return private.outside_transforms() if private.in_transform() else nullcontext()
-
-
-def _as_tensor(data: bytes) -> Any:
-    tensor = _capsule.empty((len(data),), STATE_SPEC.dtype._key)  # aligned for every framework
-    _capsule.as_ndarray(tensor)[:] = np.frombuffer(data, np.uint8)
-    return to(tensor, "torch")
 
 
 # The settings of a thread.
@@ -220,7 +183,7 @@ class History:
         references = tuple(map(weakref.ref, known))
         return Configuration(Settings.current(), references, modules.modes_of(known))
 
-    def save(self, moment: Moment, generator: bytes | None) -> Any:
+    def save(self, moment: Moment, draws: Draws | None) -> Any:
         """The array from which `load` gives both back."""
         numbers = self._number(moment), self._keep(moment.buffers), next(_runs)
         changes = [x for bindings in moment.bindings for x in bindings.changes()]
@@ -228,8 +191,9 @@ class History:
             self._changes[numbers[2]] = changes
             if len(self._changes) > _SNAPSHOTS_KEPT[-1]:
                 del self._changes[next(iter(self._changes))]
-        data = _HEADER.pack(*numbers, generator is not None) + (generator or b"")
-        return _as_tensor(data.ljust(STATE_SPEC.shape[0], b"\0"))
+        start, end = draws or (b"", _NO_DRAWS)
+        data = _HEADER.pack(*numbers, end) + start
+        return generator.as_tensor(data.ljust(STATE_SPEC.shape[0], b"\0"))
 
     def _number(self, moment: Moment) -> int:
         key = moment.settings, tuple(map(id, moment.modules)), moment.modes
@@ -271,13 +235,14 @@ class History:
             if id(module) not in training and (buffer := getattr(module, name, None)) is not None
         )
 
-    def load(self, state: Any) -> tuple[Moment, bytes | None]:
-        with _untransformed():
+    def load(self, state: Any) -> tuple[Moment, Draws | None]:
+        with generator.untransformed():
             rows = private.unwrap(state).detach().cpu().numpy().reshape(-1, STATE_SPEC.shape[0])
         headers = [_HEADER.unpack(row[: _HEADER.size].tobytes()) for row in rows]
-        number, snapshot, run, drew = headers[0]
-        if any(other[:2] != (number, snapshot) or other[3] for other in headers[1:]) or any(
-            other[2] != run and (run in self._changes or other[2] in self._changes)
+        number, snapshot, run, end = headers[0]
+        if any(
+            (*other[:2], other[3]) != (number, snapshot, _NO_DRAWS)
+            or (other[2] != run and (run in self._changes or other[2] in self._changes))
             for other in headers[1:]
         ):
             raise FallBackToLoop("the rows of the batch started from different states")
@@ -291,4 +256,4 @@ class History:
             moment.buffers = self._snapshots[snapshot][0]
         elif snapshot:
             moment.buffers = self.now().buffers
-        return moment, rows[0, _HEADER.size :].tobytes() if drew else None
+        return moment, None if end == _NO_DRAWS else Draws(rows[0, _HEADER.size :].tobytes(), end)
