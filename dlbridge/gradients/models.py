@@ -1,4 +1,4 @@
-"""Flax NNX, Equinox and Keras models as pure functions, for `as_module`.
+"""Models as pure functions, for `as_module`: Flax NNX and Equinox here, Keras in its own file.
 
 A library is recognised in `sys.modules`: whoever has one of its models has imported it.
 """
@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dlbridge.bridge import auditing
@@ -20,8 +20,6 @@ from dlbridge.gradients.systems.base import Traceable
 
 Path = tuple[Any, ...]
 Named = dict[Path, Any]
-
-_KERAS_SEED = "seed_generator_state"
 
 
 def is_key(x: Any) -> bool:
@@ -66,12 +64,12 @@ def _nested(named: Named) -> dict[Any, Any]:
     return tree
 
 
-def _at(tree: Any, path: Path) -> Any:
+def at(tree: Any, path: Path) -> Any:
     return functools.reduce(lambda node, step: node[step], path, tree)
 
 
 def _changed(new: Iterable[tuple[Path, Any]], state: Any) -> Named:
-    return {path: value for path, value in new if value is not _at(state, path)}
+    return {path: value for path, value in new if value is not at(state, path)}
 
 
 class Model(Traceable):
@@ -101,7 +99,8 @@ class Model(Traceable):
             warnings.warn(
                 f"{self.__name__} changes its parameter {'.'.join(map(str, parameters[0]))} while "
                 "it runs. The change holds for that call alone, and the module keeps the old "
-                "value. If the model initialises itself from data, call it once before as_module.",
+                "value. If the model initialises itself from data, call it once before as_module. "
+                "If it normalises the weight, do that in your own training step.",
                 RuntimeWarning,
                 stacklevel=auditing.caller()[2],
             )
@@ -182,7 +181,7 @@ class _Nnx(Model):
             if role == "key":
                 given[path] = jax.random.split(jax.random.fold_in(root, index), detail)
             else:
-                given[path] = _at(trees[role], path) if role in trees else detail
+                given[path] = at(trees[role], path) if role in trees else detail
         model = nnx.merge(self._graphs[training], self._treedef.unflatten(given.values()))
         result = model(*args, **kwargs)
         after = {path: leaf for path, _, leaf in self._leaves(model)}
@@ -206,7 +205,7 @@ class _Equinox(Model):
         return parameters, {("state", *path): x for path, x in buffers.items()}
 
     def as_given(self, parameters: Any) -> Any:
-        leaves = [_at(parameters, path) if x is None else x for path, x in self._fixed.items()]
+        leaves = [at(parameters, path) if x is None else x for path, x in self._fixed.items()]
         return self._treedef.unflatten(leaves)
 
     def __call__(
@@ -220,91 +219,9 @@ class _Equinox(Model):
             kwargs = {"key": _jax_key(key), **kwargs}
         if self._state_paths is None:
             return model(*args, **kwargs), {}
-        before = self._state_treedef.unflatten([_at(state, path) for path in self._state_paths])
+        before = self._state_treedef.unflatten([at(state, path) for path in self._state_paths])
         result, after = model(*args, state=before, **kwargs)
         return result, _changed(zip(self._state_paths, jax.tree.leaves(after), strict=True), state)
-
-
-class _Keras(Model):
-    def take(self, model: Any) -> tuple[Named, Named]:
-        import keras
-
-        if not model.built:
-            raise ArgumentError(
-                f"{self.__name__} has no weights yet. Call it once, or build it, before as_module."
-            )
-        self.framework, self._model = keras.backend.backend(), model
-        if self.framework not in ("jax", "tensorflow"):
-            raise ArgumentError(
-                f"as_module needs Keras on JAX or TensorFlow, and its backend is {self.framework}. "
-                "On PyTorch, a Keras model is a torch.nn.Module already."
-            )
-        variables = {id(x): x for x in [*model.variables, *_keras_variables(model, set())]}
-        self._metrics = model.metrics_variables
-        for x in self._metrics:
-            variables.pop(id(x), None)
-        self._seeds = [x for x in variables.values() if x.name == _KERAS_SEED]
-        self.takes_key = bool(self._seeds)
-        trained = set(map(id, model.trainable_variables))
-        self._trained: Named = {}
-        self._others: Named = {}
-        for x in variables.values():
-            path = tuple(x.path.split("/"))
-            while path in self._trained or path in self._others:
-                path = (*path[:-1], f"{path[-1]}_")
-            if x.name != _KERAS_SEED:
-                (self._trained if id(x) in trained else self._others)[path] = x
-        return _values(self._trained), _values(self._others)
-
-    def __call__(
-        self, parameters: Any, state: Any, key: Any, training: bool, /, *args: Any, **kwargs: Any
-    ) -> tuple[Any, Named]:
-        import keras
-
-        if key is None and self.takes_key and training:
-            raise self._no_key_error()
-        given = [
-            *[(x, _at(parameters, path)) for path, x in self._trained.items()],
-            *[(x, _at(state, path)) for path, x in self._others.items()],
-            *[
-                (x, x if key is None else keras.ops.bitwise_xor(key, index))
-                for index, x in enumerate(self._seeds)
-            ],
-            *[(x, x) for x in self._metrics],
-        ]
-        with keras.StatelessScope(given) as scope:
-            before = {id(x): scope.get_current_value(x) for x, _ in given}
-            result = self._model(*args, **{"training": training, **kwargs})
-        if len(scope.state_mapping) > len(before):
-            raise GradientError(
-                f"{self.__name__} updates a variable that none of its layers holds, so the update "
-                "would be lost. Make it with add_weight, or give keras.random a SeedGenerator that "
-                "is an attribute of the layer."
-            )
-
-        def changed(variables: Named) -> Named:
-            after = {path: scope.get_current_value(x) for path, x in variables.items()}
-            return {path: x for path, x in after.items() if x is not before[id(variables[path])]}
-
-        self._warn_of_changed(list(changed(self._trained)))
-        return result, changed(self._others)
-
-
-def _values(variables: Named) -> Named:
-    return {path: x.value for path, x in variables.items()}
-
-
-def _keras_variables(x: Any, seen: set[int]) -> Iterator[Any]:
-    """Also those that `model.variables` leaves out, such as the state of a stateful RNN."""
-    import keras
-
-    if isinstance(x, keras.Variable):
-        yield x
-    elif id(x) not in seen and isinstance(x, keras.Layer | dict | list | tuple):
-        seen.add(id(x))
-        inside = vars(x) if isinstance(x, keras.Layer) else x
-        for item in inside.values() if isinstance(inside, dict) else inside:
-            yield from _keras_variables(item, seen)
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:
@@ -319,7 +236,9 @@ def taken_apart(model: Any, state: Any) -> tuple[Model, Any, Any]:
     elif _is_instance(model, "flax.nnx", "Module"):
         function, arguments = _Nnx(), [model]
     elif _is_instance(model, "keras", "Layer"):
-        function, arguments = _Keras(), [model]
+        from dlbridge.gradients.keras_models import Keras
+
+        function, arguments = Keras(), [model]
     else:
         raise ArgumentTypeError(
             f"as_module takes a Flax NNX, Equinox or Keras model, not {a_type(model)}. For a "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from dlbridge._capsule import to
+from dlbridge.bridge import auditing
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.gradients.errors import GradientError
 from dlbridge.gradients.systems import array_framework
@@ -203,17 +205,40 @@ class _PureModule(_Module):
                         "so the update would be lost. Add it to the state under that name. If it "
                         "is a cache, call a fresh module on your largest input before as_function."
                     )
+            if running.written() is not None:
+                self._warn_of_attributes(attributes, buffers, now)
             return result, {name: now[name].to(x.dtype) for name, x in buffers.items()}
 
         before = [name for name, _ in self.module.named_buffers(remove_duplicate=False)]
         made: set[str] = set()
         with self._repeating(setup), self._drawing_from(seed), ExitStack() as undo:
             # An attribute, such as the length of a cache, must not outlive the buffer it describes.
-            undo.callback(undoing.bindings_of(self.module.modules()).undo)
+            attributes = undoing.bindings_of(self.module.modules())
+            undo.callback(attributes.undo)
             returned = setup(forward)
             if not made:
                 undo.pop_all()
         return returned
+
+    def _warn_of_attributes(self, attributes: undoing.Bindings, old: Tensors, new: Tensors) -> None:
+        """A number that changes along with a buffer is state too, but stays in the module."""
+        numbers = {
+            id(x.space): x.name
+            for x in attributes.changes()
+            if isinstance(x.new, int | float) and (type(x.old), x.old) != (type(x.new), x.new)
+        }
+        for name in old if numbers else ():
+            attribute = numbers.get(id(vars(self.module.get_submodule(name.rpartition(".")[0]))))
+            if attribute and not modules.is_same(new[name], old[name]):
+                warnings.warn(
+                    f"{self.__name__} sets its attribute {attribute} along with the buffer {name}. "
+                    "The attribute stays in the module, so apply is right only if each call gets "
+                    "the state from the call before. Make it a buffer. If it describes a cache, "
+                    "call a fresh module on your largest input before as_function.",
+                    RuntimeWarning,
+                    stacklevel=auditing.caller()[2],
+                )
+                return
 
     @contextmanager
     def _refusing_updates_of_frozen(self) -> Iterator[None]:

@@ -1,5 +1,8 @@
 """What `as_module(model)` makes of the less usual parts of a model."""
 
+import copy
+import pickle
+
 import jax.numpy as jnp
 import pytest
 import torch
@@ -100,3 +103,42 @@ def test_keras_layer_casts_as_its_dtype_policy_says():
     layer = keras.layers.Dense(2, dtype="mixed_bfloat16")
     expected = dl.to(layer(X), "torch")
     torch.testing.assert_close(dl.as_module(layer)(torch.tensor(X)), expected)
+
+
+def keras_model():
+    import keras
+
+    layers = keras.layers
+    recurrent = layers.SimpleRNN(2, stateful=True, dropout=0.5)
+    inputs = keras.Input((3,), batch_size=4)
+    return keras.Sequential([inputs, layers.Normalization(), layers.Reshape((1, 3)), recurrent])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("make", [keras_model, Scaled])
+def test_copy_of_a_module_computes_with_its_own_tensors(make, duplicate):
+    layer = dl.as_module(make()).eval()
+    twin = duplicate(layer)
+    first = twin(torch.tensor(X))
+    with torch.no_grad():
+        for x in layer.parameters():
+            x.mul_(0.5)
+    twin.load_state_dict(layer.state_dict())
+    for _ in range(2):
+        results = [module(torch.tensor(X)) for module in (twin, layer)]
+        assert_close(*results)
+    assert not torch.allclose(first, results[0])
+    (results[0].sum() + results[1].sum()).backward()
+    assert_close([x.grad for x in twin.parameters()], [x.grad for x in layer.parameters()])
+
+
+def test_keras_normalization_reads_the_buffers_of_the_module():
+    import keras
+
+    fresh, adapted = [keras.layers.Normalization(name="scale") for _ in range(2)]
+    fresh.build(X.shape)
+    adapted.adapt(X)
+    layer = dl.as_module(fresh)
+    layer.load_state_dict(dl.as_module(adapted).state_dict())
+    assert_close(layer(torch.tensor(X)), adapted(X))
+    assert_close(fresh(X), X)

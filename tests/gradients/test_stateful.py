@@ -252,3 +252,32 @@ def test_checkpoint_around_a_compiled_module_with_state_is_refused():
     with pytest.raises(dl.BridgeError, match="update its state twice"):
         y.sum().backward()
     assert layer.a == 0.5
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_attribute_that_describes_a_buffer_of_the_state_warns(prepare):
+    class Cached(nn.Linear):
+        def forward(self, x):
+            if self.length < len(x):
+                self.cache[: len(x)], self.length = torch.arange(len(x)), len(x)
+            return super().forward(x) + self.cache[: len(x), None]
+
+    module = Cached(3, 3)
+    module.length = 0
+    module.register_buffer("cache", torch.zeros(8))
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+    with pytest.warns(RuntimeWarning, match="attribute length along with the buffer cache"):
+        jax.block_until_ready(prepare(apply)(parameters, state, None, X))
+
+
+@pytest.mark.parametrize("zero", ["buffer", "literal"])
+def test_constant_that_the_module_makes_differentiable_is_no_captured_parameter(zero):
+    class Penalised(nn.Linear):
+        def forward(self, x):
+            loss = self.zero if zero == "buffer" else torch.tensor(0.0)
+            return super().forward(x).sum() + loss.requires_grad_()
+
+    module = Penalised(3, 1)
+    module.register_buffer("zero", torch.tensor(0.0))
+    apply, parameters = dl.as_function(module, "jax")
+    assert_close(jax.grad(apply)(parameters, X)["bias"], np.float32([4]))

@@ -187,3 +187,24 @@ def test_parameter_that_is_replaced_is_not_updated_in_vain():
     apply, parameters = dl.as_function(Codebook(3, 3), "jax")
     with pytest.raises(dl.BridgeError, match="changes its parameter bias"):
         apply(parameters, jnp.array(X))
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_refused_call_does_not_mark_the_module_as_initialised(prepare):
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.calls = nn.Parameter(torch.zeros(3)), 0
+            self.register_buffer("is_ready", torch.tensor(0.0))
+
+        def forward(self, x):
+            if not self.is_ready:
+                self.shift.data, self.is_ready = x.mean(0).data, torch.tensor(1.0)
+            self.calls += 1
+            return x - self.shift
+
+    module = Centred()
+    apply, parameters = dl.as_function(module, "jax")
+    with pytest.raises(RuntimeError, match="changes its parameter shift"):
+        jax.block_until_ready(prepare(apply)(parameters, X))
+    assert (module.is_ready, module.calls) == (0, 0)

@@ -22,6 +22,7 @@ from dlbridge.gradients.systems.torch import (
     turns,
     watching,
 )
+from dlbridge.gradients.systems.torch.carrying import Carriers
 from dlbridge.gradients.systems.torch.private import in_transform
 from dlbridge.gradients.systems.torch.state import History, Moment
 from dlbridge.gradients.systems.torch.undoing import Undo, Written
@@ -70,7 +71,11 @@ def first_run(signature: Signature, constants: Arrays, operands: Arrays) -> Outp
     with turns.taken(), _pinned(signature):
         moment = history.now()
         before = None if in_transform() else generator.get_state()  # our vmap refuses to draw
-        outputs, structure = _Run(signature, constants, operands, moment, lasts=True)()
+        try:
+            outputs, structure = _Run(signature, constants, operands, moment, lasts=True)()
+        except GradientError:  # the call is refused, so no flag may say that it has been made
+            moment.return_to()
+            raise
         draws = None if before is None else generator.Draws.since(before)
         signature.draws = signature.draws or draws is not None
         return [*outputs, history.save(moment, draws)], structure
@@ -133,6 +138,8 @@ class _Run:
         the forces from an energy."""
         signature, enabled = self.signature, torch.is_grad_enabled()
         private.set_grad_enabled(enabled or signature.differentiable)
+        carriers = self._carriers()
+        carried = carriers.nodes(holds_copies=not self.lasts) if carriers else {}
         outer = _thread.is_running, _thread.written, _thread.originals
         _thread.is_running, _thread.written = True, None
         _thread.originals = {} if self.lasts else None
@@ -144,10 +151,18 @@ class _Run:
             _thread.is_running, _thread.written, _thread.originals = outer
         if self.moment.modules:
             recomputing.register(self.moment.around, outermost=True)
+        if carriers:
+            carriers.check(signature.title, self.moment.modules, carried, outputs)
         for index in self.notes.get("older", ()):
             if index < len(outputs):
                 outputs[index] = watching.own_copy(outputs[index])
         return outputs, structure
+
+    def _carriers(self) -> Carriers | None:
+        """Only while there is something to learn from this run's graph."""
+        carriers = history_of(self.signature).carriers
+        is_open = carriers.runs_left > 0 and not in_transform()
+        return carriers if is_open and any(x.requires_grad for x in self.operands) else None
 
     def _invoke(self) -> Outputs:
         """Gives the function the caller's own memory, unless it is known to write to it."""

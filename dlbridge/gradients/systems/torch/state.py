@@ -22,7 +22,7 @@ from dlbridge import dtypes
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import FallBackToLoop
 from dlbridge.gradients.systems.self_tests import alone
-from dlbridge.gradients.systems.torch import generator, modules, private, turns, undoing
+from dlbridge.gradients.systems.torch import carrying, generator, modules, private, turns, undoing
 from dlbridge.gradients.systems.torch.generator import Draws
 from dlbridge.gradients.systems.torch.modules import SavedBuffer
 
@@ -110,6 +110,14 @@ class Moment:
         finally:
             modules.set_modes(known, now)
 
+    def return_to(self) -> None:
+        """Gives the modules these attributes and buffers for good."""
+        for bindings in self.bindings:
+            bindings.undo()
+        for module, name, value in self.buffers:
+            if (buffer := getattr(module, name, None)) is not None:
+                undoing.restore(buffer, value)
+
     def around(self, backward: Callable[[], Any]) -> Any:
         with self.modules_restored():
             return backward()
@@ -131,6 +139,7 @@ class History:
         self.called = modules.CalledModules(function)
         self.lock = turns.lock_of(self.called.owner)
         self.written = undoing.Written(weakref.WeakSet())
+        self.carriers = carrying.Carriers()
         self._changes: dict[int, list[undoing.Change]] = {}
         self._numbers: dict[Any, int] = {}
         self._configurations: list[Configuration] = []

@@ -150,19 +150,19 @@ class Undo:
         for module, name, buffer, old in self._buffers:
             if isinstance(module, torch.jit.ScriptModule):  # which keeps them in no dict
                 setattr(module, name, buffer)
-            _restore(buffer, old)
+            restore(buffer, old)
         for x, old in self._parameters:
             if modules.was_updated(x, old):
                 x.data = old
 
 
-def _restore(x: Any, old: Any) -> None:
+def restore(x: Any, old: Any) -> None:
     if not modules.is_unchanged(x, old):
         with private.outside_transforms():
             if x.shape == old.shape:
                 private.unwrap(x).data.copy_(old)  # .data: a graph may have saved this version
             else:
-                private.unwrap(x).data = old
+                private.unwrap(x).data = old.clone()
 
 
 class Written(threading.local):

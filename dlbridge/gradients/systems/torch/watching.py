@@ -9,7 +9,7 @@ import torch
 
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.systems.torch import private
-from dlbridge.gradients.systems.torch.modules import address
+from dlbridge.gradients.systems.torch.modules import address, buffers_of
 from dlbridge.gradients.systems.torch.undoing import Undo, Written
 
 Arrays = Sequence[Any]
@@ -65,6 +65,8 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
                     self.written.add(x)
         result = op(*args, **kwargs)
         self.new |= _addresses([result]) - _addresses([*args, *kwargs.values()])
+        if op is torch.ops.aten.lift_fresh.default and result.untyped_storage().resizable():
+            self.new.add(address(result))  # from torch.tensor, and not on NumPy's memory
         return result
 
     def older(self, results: Arrays) -> list[int]:
@@ -73,11 +75,12 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
         return [index for index, y in enumerate(results) if address(y) not in known]
 
     def captured_parameters(self, operands: Arrays, results: Arrays) -> list[Any]:
-        """Not the leaves that the run made, as transformers does with the embeddings' output."""
+        """Not buffers, nor the leaves that the run made, as transformers does with embeddings."""
         own = [private.unwrap(x) for x in operands]
         graph = nodes([private.unwrap(y) for y in results], own)
         leaves = [leaf for node in graph if (leaf := private.leaf_of(node)) is not None]
-        known = set(map(id, own))
+        buffers = [x for _, _, x in buffers_of(self.undo.modules.values())]
+        known = set(map(id, [*own, *buffers]))
         return [
             x
             for x in leaves
