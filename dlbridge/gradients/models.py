@@ -136,16 +136,16 @@ class _Nnx(Model):
         self._treedef = jax.tree.structure(nnx.state(model))
         parameters, state = {}, {}
         self._roles: list[tuple[Path, str, Any]] = []
-        for path, variable, leaf in self._leaves(model):
-            if isinstance(variable, nnx.Variable) and isinstance(leaf, int | float | complex):
+        for path, kind, leaf in self._leaves(model):
+            if issubclass(kind, nnx.Variable) and isinstance(leaf, int | float | complex):
                 leaf = jax.numpy.asarray(leaf)  # as nnx.jit and nnx.grad take it
             if is_key(leaf):
                 self._roles.append((path, "key", leaf.shape))
-            elif isinstance(variable, nnx.RngCount):
+            elif issubclass(kind, nnx.RngCount):
                 self._roles.append((path, "count", leaf * 0))
             elif not array_framework(leaf):
                 self._roles.append((path, "fixed", leaf))
-            elif isinstance(variable, nnx.Param):
+            elif issubclass(kind, nnx.Param):
                 self._roles.append((path, "parameter", None))
                 parameters[path] = leaf
             else:
@@ -159,12 +159,16 @@ class _Nnx(Model):
         return x.fork() if _is_instance(x, "flax.nnx", "Rngs") else x
 
     @staticmethod
-    def _leaves(model: Any) -> list[tuple[Path, Any, Any]]:
+    def _leaves(model: Any) -> list[tuple[Path, type, Any]]:
+        """Each with the class of its variable."""
         from flax import nnx
 
-        variables, _ = _with_paths(nnx.state(model), lambda x: isinstance(x, nnx.Variable))
+        def kind_of(x: Any) -> Any:  # before Flax 0.11, a state holds stand-ins for variables
+            return x.type if type(x).__name__ == "VariableState" else type(x)
+
+        variables, _ = _with_paths(nnx.state(model), lambda x: issubclass(kind_of(x), nnx.Variable))
         return [  # the first step inside a variable is "value"
-            ((*path, *inner[1:]), variable, leaf)
+            ((*path, *inner[1:]), kind_of(variable), leaf)
             for path, variable in variables.items()
             for inner, leaf in _with_paths(variable)[0].items()
         ]

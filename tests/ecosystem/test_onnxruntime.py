@@ -49,3 +49,16 @@ def test_a_programs_own_module_of_that_name_is_not_taken_for_it(tmp_path):
         print(dl.to([onnxruntime.Options(), np.ones(1)], "onnxruntime")[1])
         """
     assert run_python(code) == "[1.]"
+
+
+def test_a_release_without_dlpack_is_refused_by_name():
+    code = """
+        import numpy as np, onnxruntime, pytest, dlbridge as dl
+        del onnxruntime.OrtValue.__dlpack__, onnxruntime.OrtValue.from_dlpack
+        x = np.ones(3)
+        with pytest.raises(TypeError, match="has no DLPack"):
+            dl.to([x, onnxruntime.OrtValue.ortvalue_from_numpy(x)], "numpy")
+        with pytest.raises(TypeError, match="has no DLPack"):
+            dl.to(x, "onnxruntime")
+    """
+    run_python(code)

@@ -21,7 +21,7 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 def _fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
     """Every device gets the whole of an array that cannot be divided so, such as a scalar."""
     try:
-        sharding.shard_shape(shape)
+        sharding.devices_indices_map(shape)
     except (ValueError, IndexError, AssertionError):
         mesh = getattr(sharding, "mesh", None)
         if mesh is None:  # pmap's
