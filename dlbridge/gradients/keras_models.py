@@ -53,9 +53,6 @@ class Keras(Model):
     def _values(self, places: dict[Path, int]) -> Named:
         return {path: self._variables[index].value for path, index in places.items()}
 
-    def __deepcopy__(self, memo: object) -> Keras:
-        return self  # nothing changes the model
-
     def __getstate__(self) -> dict[str, Any]:
         """Keras pickles a model by saving it, so it comes back with other variables."""
         found = "_metrics", "_seeds", "_variables", "_caching"

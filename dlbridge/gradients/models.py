@@ -86,6 +86,9 @@ class Model(Traceable):
     ) -> tuple[Any, Named]:
         raise NotImplementedError
 
+    def __deepcopy__(self, memo: object) -> Model:
+        return self  # nothing changes it
+
     def as_given(self, parameters: Any) -> Any:
         """The parameters in the form that the model's library takes back."""
         return parameters
@@ -207,6 +210,13 @@ class _Equinox(Model):
         buffers, self._state_treedef = _with_paths(state)
         self._state_paths = [("state", *path) for path in buffers] if state is not None else None
         return parameters, {("state", *path): x for path, x in buffers.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Equinox's tree structure holds a sentinel that pickling would copy. A model does not."""
+        return {**vars(self), "_treedef": self._treedef.unflatten([0] * len(self._fixed))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _treedef=_with_paths(state["_treedef"])[1])
 
     def as_given(self, parameters: Any) -> Any:
         leaves = [at(parameters, path) if x is None else x for path, x in self._fixed.items()]

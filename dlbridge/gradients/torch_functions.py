@@ -50,6 +50,13 @@ def module_to_function(
         )
     function = _PureModule(module) if stateful else _Module(module)
     parameters = _copied(dict(module.named_parameters()), function.trained, target)
+    if hooked := [name for name in function.trained if _has_hook(module.get_parameter(name))]:
+        warnings.warn(
+            f"the parameter {hooked[0]} has a gradient hook, which will not run: the parameters "
+            "from as_function are copies. Change the gradient in your own training step.",
+            RuntimeWarning,
+            stacklevel=auditing.caller()[2],
+        )
     if not stateful:
         return wrap(function, "torch", **options), parameters
     if (declared := options.get("outputs")) is not None:
@@ -62,6 +69,11 @@ def module_to_function(
 
     del apply.__wrapped__  # tf.function would call that instead
     return apply, parameters, _copied(dict(module.named_buffers()), function.persistent, target)
+
+
+def _has_hook(parameter: Any) -> bool:
+    with parameter.register_hook(lambda gradient: None) as handle:
+        return len(handle.hooks_dict_ref()) > 1
 
 
 def _copied(tensors: Tensors, names: list[str], target: Any) -> Any:

@@ -23,6 +23,7 @@ from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.models import Model, Path
 from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.torch.private import autograd_passes, in_transform
+from dlbridge.gradients.torch_holders import Weights
 from dlbridge.gradients.wrapping import wrap
 
 _IMMUTABLE = ("jax", "tensorflow")
@@ -189,7 +190,7 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             children = dict(owner.named_children())
             names.append(_free_name(owner, step, children))
             if names[-1] not in children:
-                owner.add_module(names[-1], torch.nn.Module())
+                owner.add_module(names[-1], Weights())
             owner = getattr(owner, names[-1])
         names.append(_free_name(owner, path[-1], ()))
         if isinstance(tensor, torch.nn.Parameter):
@@ -215,7 +216,23 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
         """The buffers that calls update, nested as the state was. None if there is no state."""
         return self._state and self._built(self._state, self._leaves(self._state))
 
+    def _prepare(self, owner: Any, prefix: str = "") -> None:
+        """Does for the submodules what a call of each would have done."""
+        for name, holder in owner.named_children():
+            if not isinstance(holder, Weights):
+                continue
+            if holder.training != self.training and isinstance(self._recipe[0], Model):
+                raise ArgumentError(
+                    f"{prefix}{name} is in another mode than the rest of the model, which runs in "
+                    "one mode as a whole. Call train() or eval() on the module from as_module. "
+                    "A part that needs its own mode needs its own as_module."
+                )
+            if holder.is_reparametrized:
+                holder()
+            self._prepare(holder, f"{prefix}{name}.")
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare(self)
         weights, function = self._leaves(self._weights), self._recipe[0]
         parameters = self._built(self._weights, weights.copy())
         if self._state is None:
@@ -278,6 +295,9 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
             weights = _Tree(state.pop("_structure"), state.pop("_paths"), {})
             state = {**state, "_weights": weights, "_state": None}
         super().__setstate__(state)
+        for holder in self.modules():
+            if type(holder) is torch.nn.Module:  # from release 0.1
+                holder.__class__ = Weights
         function, framework, options = self._recipe
         self._wrapped, self._earlier = wrap(function, framework, **options), _EarlierStates()
 

@@ -3,6 +3,8 @@
 import copy
 import pickle
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -114,8 +116,28 @@ def keras_model():
     return keras.Sequential([inputs, layers.Normalization(), layers.Reshape((1, 3)), recurrent])
 
 
+def equinox_model():
+    layers = eqx.nn.Linear(3, 3, key=jax.random.key(0)), eqx.nn.Dropout()
+    return Rows(eqx.nn.Sequential(layers))
+
+
+class Rows(eqx.Module):
+    inner: eqx.Module
+
+    def __call__(self, x, key):
+        return jax.vmap(lambda row: self.inner(row, key=key))(x)
+
+
+def test_part_of_a_model_in_another_mode_is_refused():
+    layer = dl.as_module(nnx.Sequential(nnx.BatchNorm(3, rngs=nnx.Rngs(0))))
+    layer.get_submodule("layers.0").eval()
+    with pytest.raises(ValueError, match="layers.0 is in another mode"):
+        layer(torch.tensor(X))
+    assert_close(layer.eval()(torch.tensor(X)), X)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-@pytest.mark.parametrize("make", [keras_model, Scaled])
+@pytest.mark.parametrize("make", [keras_model, equinox_model, Scaled])
 def test_copy_of_a_module_computes_with_its_own_tensors(make, duplicate):
     layer = dl.as_module(make()).eval()
     twin = duplicate(layer)

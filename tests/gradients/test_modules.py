@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import dlbridge as dl
@@ -140,3 +141,48 @@ def test_jax_layer_under_autocast_is_given_float32_if_it_cannot_mix_dtypes():
     assert torch.equal(found, layer(hidden.float()))
     found.sum().backward()
     assert first.weight.grad.any() and layer.weight.grad.dtype == torch.float32
+
+
+class EveryOther(prune.BasePruningMethod):
+    def compute_mask(self, t, default_mask):
+        return default_mask * (torch.arange(t.shape[-1]) % 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        partial(prune.l1_unstructured, amount=0.5),
+        EveryOther.apply,
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.spectral_norm,
+        torch.nn.utils.parametrizations.weight_norm,
+    ],
+)
+def test_weight_of_a_submodule_that_is_computed_from_others(change):
+    x, native = torch.tensor(values(4, 3)), torch.nn.Linear(3, 2, bias=False)
+    weights = {"a": {"b": {"weight": native.weight.detach()}}}
+    layer = dl.as_module(lambda p, x: x @ p["a"]["b"]["weight"].T, weights, "jax")
+    for module, owner in (layer, layer.a.b), (native, native):
+        torch.manual_seed(0)
+        change(owner, "weight")
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (module(x) - 1).square().mean().backward()
+            optimizer.step()
+    assert_close(layer(x), native(x))
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_hook_on_a_submodule_warns(register):
+    layer = dl.as_module(lambda p, x: x * p["a"]["w"], {"a": {"w": jnp.ones(3)}}, "jax")
+    with pytest.warns(RuntimeWarning, match="only holds weights"):
+        getattr(layer.a, register)(print)
+
+
+def test_gradient_hook_that_as_function_leaves_behind_warns():
+    module = torch.nn.Linear(3, 2)
+    module.bias.register_hook(torch.zeros_like)
+    with pytest.warns(RuntimeWarning, match="bias has a gradient hook"):
+        dl.as_function(module, "jax")

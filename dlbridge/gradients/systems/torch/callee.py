@@ -142,15 +142,24 @@ class TorchCallee(Callee):
         return settings.settings.applied()
 
     def check_settings(self, signature: Signature, settings: Configuration) -> None:
-        if signature.options.training is not None or not settings.modules:
+        if not settings.modules:
             return
         with turns.taken():
-            same = settings.has_same_modes()
+            same = signature.options.training is not None or settings.has_same_modes()
+            changed = settings.traced and settings.traced.first_changed()
         if not same:
             warnings.warn(
                 f"{signature.title} was traced in another mode than it is in now. Compiled code "
                 "runs a module in the mode that it has at that time, whatever train() or eval() "
                 "said during the trace. Pin the mode with training=True or training=False.",
+                RuntimeWarning,
+                stacklevel=auditing.caller()[2],
+            )
+        elif changed:
+            warnings.warn(
+                f"when {signature.title} was traced, {changed}. Compiled code runs a module with "
+                "the attributes that it has at that time, whatever was set during the trace. Set "
+                "the attribute inside the PyTorch function, or inside a module's forward.",
                 RuntimeWarning,
                 stacklevel=auditing.caller()[2],
             )

@@ -22,7 +22,15 @@ from dlbridge import dtypes
 from dlbridge.gradients import shapes
 from dlbridge.gradients.errors import FallBackToLoop
 from dlbridge.gradients.systems.self_tests import alone
-from dlbridge.gradients.systems.torch import carrying, generator, modules, private, turns, undoing
+from dlbridge.gradients.systems.torch import (
+    attributes,
+    carrying,
+    generator,
+    modules,
+    private,
+    turns,
+    undoing,
+)
 from dlbridge.gradients.systems.torch.generator import Draws
 from dlbridge.gradients.systems.torch.modules import SavedBuffer
 
@@ -78,6 +86,7 @@ class Configuration(NamedTuple):
     settings: Settings
     modules: tuple[weakref.ref[Any], ...]
     modes: tuple[bool, ...]
+    traced: attributes.TracedAttributes | None = None
 
     def has_same_modes(self) -> bool:
         pairs = zip([module() for module in self.modules], self.modes, strict=True)
@@ -190,12 +199,15 @@ class History:
     def present(self) -> Configuration:
         known = self.called.all()
         references = tuple(map(weakref.ref, known))
-        return Configuration(Settings.current(), references, modules.modes_of(known))
+        modes, traced = modules.modes_of(known), attributes.TracedAttributes(known)
+        return Configuration(Settings.current(), references, modes, traced)
 
     def save(self, moment: Moment, draws: Draws | None) -> Any:
         """The array from which `load` gives both back."""
         numbers = self._number(moment), self._keep(moment.buffers), next(_runs)
         changes = [x for bindings in moment.bindings for x in bindings.changes()]
+        if changes:
+            attributes.note_own(moment.modules, changes)
         if changes := [x._replace(new=None) for x in changes if _is_worth_keeping(x)]:
             self._changes[numbers[2]] = changes
             if len(self._changes) > _SNAPSHOTS_KEPT[-1]:
@@ -255,7 +267,7 @@ class History:
             for other in headers[1:]
         ):
             raise FallBackToLoop("the rows of the batch started from different states")
-        settings, references, modes = self._configurations[number]
+        settings, references, modes, _ = self._configurations[number]
         moment = Moment(settings)
         alive = [(ref(), mode) for ref, mode in zip(references, modes, strict=True)]
         moment.modules = [module for module, _ in alive if module is not None]
