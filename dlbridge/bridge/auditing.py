@@ -100,6 +100,11 @@ def caller() -> tuple[str, int, int]:
     return frame.f_code.co_filename, frame.f_lineno, level
 
 
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Points at the user's line."""
+    warnings.warn(message, category, stacklevel=caller()[2])
+
+
 def permit(decision: Decision) -> None:
     """Raises if this copy is forbidden."""
     if decision.request.copy is False:
@@ -112,11 +117,10 @@ def _before_copy(decision: Decision) -> None:
     permit(decision)
     is_narrowed = decision.causes & ~decision.asked & BIT["dtype"]
     if is_narrowed and decision.dtype.code in (dtypes.FLOAT, dtypes.COMPLEX):
-        warnings.warn(
+        warn(
             f"{decision.subject} was rounded to {decision.dtype}, because jax_enable_x64 is off. "
             f"Pass dtype='{decision.dtype}' to accept that, or turn x64 on.",
             PrecisionWarning,
-            stacklevel=caller()[2],
         )
 
 

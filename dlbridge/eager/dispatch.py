@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from functools import partial
 from typing import Any
 
@@ -96,7 +95,7 @@ def _copy_operand(x: Tensor, device: Device, op: Op, warn: bool) -> Tensor:
         )
     if warn:
         message = f"{op.name}: {describe(x)} was copied to {device}, where another operand is."
-        warnings.warn(message, RuntimeWarning, stacklevel=auditing.caller()[2])
+        auditing.warn(message)
     with auditing.paused():
         moved = move(x, device)
         if is_host(x.device) and is_host(device):  # a move between CPU devices shares

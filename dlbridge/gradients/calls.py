@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -156,12 +155,10 @@ class Call:
     def warn_if_shared(self) -> None:
         if self.is_shared and self.program.signature.draws:
             self.is_shared = False
-            warnings.warn(
+            auditing.warn(
                 f"{self.program.signature.title} draws random numbers, and none of its arguments "
                 "is mapped, so every row of this vmap gets the same sample. To choose the samples, "
-                "pass keys, as with dl.as_function(..., stateful=True).",
-                RuntimeWarning,
-                stacklevel=auditing.caller()[2],
+                "pass keys, as with dl.as_function(..., stateful=True)."
             )
 
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from dlbridge.bridge import auditing
@@ -68,10 +67,6 @@ def at(tree: Any, path: Path) -> Any:
     return functools.reduce(lambda node, step: node[step], path, tree)
 
 
-def _changed(new: Iterable[tuple[Path, Any]], state: Any) -> Named:
-    return {path: value for path, value in new if value is not at(state, path)}
-
-
 class Model(Traceable):
     """Called as `model(parameters, state, key, training, *args, **kwargs)`, with dicts nested by
     the model's own names. It gives the result, and by its path each part of the state that changed.
@@ -99,13 +94,11 @@ class Model(Traceable):
 
     def _warn_of_changed(self, parameters: list[Path]) -> None:
         if parameters:
-            warnings.warn(
+            auditing.warn(
                 f"{self.__name__} changes its parameter {'.'.join(map(str, parameters[0]))} while "
                 "it runs. The change holds for that call alone, and the module keeps the old "
                 "value. If the model initialises itself from data, call it once before as_module. "
-                "If it normalises the weight, do that in your own training step.",
-                RuntimeWarning,
-                stacklevel=auditing.caller()[2],
+                "If it normalises the weight, do that in your own training step."
             )
 
     def _no_key_error(self) -> GradientError:
@@ -235,7 +228,8 @@ class _Equinox(Model):
             return model(*args, **kwargs), {}
         before = self._state_treedef.unflatten([at(state, path) for path in self._state_paths])
         result, after = model(*args, state=before, **kwargs)
-        return result, _changed(zip(self._state_paths, jax.tree.leaves(after), strict=True), state)
+        new = zip(self._state_paths, jax.tree.leaves(after), strict=True)
+        return result, {path: x for path, x in new if x is not at(state, path)}
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:

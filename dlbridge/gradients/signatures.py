@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -271,10 +270,9 @@ class Signature:
         if not (parameters and self.warns):
             return
         shown = _few([shapes.spec_of(x) for x in parameters])
-        warnings.warn(
+        auditing.warn(
             f"{self.title} uses trainable parameters that are not its arguments ({shown}). They "
             f"will get no gradient. {advice}.",
             CapturedParameterWarning,
-            stacklevel=auditing.caller()[2],
         )
         self.warns = False

@@ -3,7 +3,6 @@ them, and a trace takes them for constants."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -76,10 +75,8 @@ def check_trial(title: str, results: Structure) -> None:
             "from .to_numpy(), or a dict of arrays."
         )
     if values:
-        warnings.warn(
+        auditing.warn(
             f"{title} returned {values[0]!r} when it was tried on made-up arguments, and this "
             "trace takes that for a constant. If it depends on the data, return it as an array. "
-            "If not, state it with dl.wrap(..., outputs=).",
-            RuntimeWarning,
-            stacklevel=auditing.caller()[2],
+            "If not, state it with dl.wrap(..., outputs=)."
         )

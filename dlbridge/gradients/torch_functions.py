@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -30,8 +29,6 @@ from dlbridge.gradients.wrapping import wrap
 
 Tensors = Mapping[str, Any]
 
-_STATISTICS = ("running_mean", "running_var")
-"""Batch norm refuses these if they want a gradient, as any carry of a scan does."""
 _ODD = 0x9E3779B97F4A7C15
 
 
@@ -51,11 +48,9 @@ def module_to_function(
     function = _PureModule(module) if stateful else _Module(module)
     parameters = _copied(dict(module.named_parameters()), function.trained, target)
     if hooked := [name for name in function.trained if _has_hook(module.get_parameter(name))]:
-        warnings.warn(
+        auditing.warn(
             f"the parameter {hooked[0]} has a gradient hook, which will not run: the parameters "
-            "from as_function are copies. Change the gradient in your own training step.",
-            RuntimeWarning,
-            stacklevel=auditing.caller()[2],
+            "from as_function are copies. Change the gradient in your own training step."
         )
     if not stateful:
         return wrap(function, "torch", **options), parameters
@@ -171,7 +166,9 @@ class _Module:
         """Runs `action` while the module holds these parameters, and copies of these buffers."""
         tensors = {f"inner.{name}": x for name, x in parameters.items()}
         for name, x in buffers.items():
-            own, x = self.module.get_buffer(name), x.detach() if name.endswith(_STATISTICS) else x
+            own = self.module.get_buffer(name)
+            # Batch norm refuses these if they want a gradient, as any carry of a scan does.
+            x = x.detach() if name.endswith(modules.STATISTICS) else x
             # JAX has narrowed a counter to 32 bits.
             tensors[f"inner.{name}"] = x.to(
                 x.dtype if x.is_floating_point() else own.dtype, copy=True
@@ -242,13 +239,11 @@ class _PureModule(_Module):
         for name in old if numbers else ():
             attribute = numbers.get(id(vars(self.module.get_submodule(name.rpartition(".")[0]))))
             if attribute and not modules.is_same(new[name], old[name]):
-                warnings.warn(
+                auditing.warn(
                     f"{self.__name__} sets its attribute {attribute} along with the buffer {name}. "
                     "The attribute stays in the module, so apply is right only if each call gets "
                     "the state from the call before. Make it a buffer. If it describes a cache, "
-                    "call a fresh module on your largest input before as_function.",
-                    RuntimeWarning,
-                    stacklevel=auditing.caller()[2],
+                    "call a fresh module on your largest input before as_function."
                 )
                 return
 

@@ -6,7 +6,6 @@ Pickles name this module and `Weights`.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -34,9 +33,7 @@ class Weights(torch.nn.Module):  # type: ignore[misc]
 
 
 def _warn_of_hook() -> None:
-    warnings.warn(
+    auditing.warn(
         "a submodule of a module from as_module only holds weights, so a hook on it sees no "
-        "input or output. Register the hook on the whole module.",
-        RuntimeWarning,
-        stacklevel=auditing.caller()[2],
+        "input or output. Register the hook on the whole module."
     )

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -125,12 +124,10 @@ class _EarlierStates:
             self._forget(key)
         self._repeated.add(key)
         if key not in self._states:
-            warnings.warn(
+            auditing.warn(
                 "a module from as_module is called in a backward pass, and its state in the "
                 "forward pass is not known, so it reads the present one. In a checkpoint, leave "
-                "preserve_rng_state=True, and do not give two calls the same seed.",
-                RuntimeWarning,
-                stacklevel=auditing.caller()[2],
+                "preserve_rng_state=True, and do not give two calls the same seed."
             )
         return self._states.get(key, buffers)
 
@@ -305,12 +302,10 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
 def _argument(model: Model, x: Any) -> Any:
     given = model.argument(x)
     if given is not x and not torch.compiler.is_compiling() and autograd_passes().in_backward():
-        warnings.warn(
+        auditing.warn(
             f"a checkpoint repeats a call that takes {a_type(x)}. Unless that is made inside the "
             "checkpoint, it has moved on, and the gradient is for other random numbers. Give it to "
-            "the model's constructor instead.",
-            RuntimeWarning,
-            stacklevel=auditing.caller()[2],
+            "the model's constructor instead."
         )
     return given
 

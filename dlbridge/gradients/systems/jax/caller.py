@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -113,11 +112,10 @@ def _abstract(*avals: Any, call: Call, link: _Link) -> list[Any]:
     specs = _described(call, avals)
     for spec in specs:
         if shapes.is_inexact(spec.dtype) and spec.dtype != held_as(spec):
-            warnings.warn(
+            auditing.warn(
                 f"{call.program.signature.title} returns {spec}, which is rounded to "
                 f"{held_as(spec)} because jax_enable_x64 is off. Cast it, or turn x64 on.",
                 PrecisionWarning,
-                stacklevel=auditing.caller()[2],
             )
     return [meshes.result_type(avals, spec.shape, held_as(spec)) for spec in specs]
 
@@ -162,12 +160,10 @@ def _jvp(primals: Arrays, tangents: Arrays, *, call: Call, link: _Link) -> Any:
             self_tests.missing, feature, jax, "partial_eval_jaxpr_custom_rules"
         )
     if not _KEPT_IN_LOOPS and is_traced and signature.draws:
-        warnings.warn(
+        auditing.warn(
             f"{signature.title} draws random numbers. In a scan that repeats its arguments, this "
             "release of JAX may call it only once. Pass keys, as with dl.as_function(..., "
-            "stateful=True).",
-            RuntimeWarning,
-            stacklevel=auditing.caller()[2],
+            "stateful=True)."
         )
     residuals = call.residuals(primals, jax.lax.stop_gradient(outputs))
     # A pullback is for these very operands, so it is of no use where an outer transform has them.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -148,20 +147,16 @@ class TorchCallee(Callee):
             same = signature.options.training is not None or settings.has_same_modes()
             changed = settings.traced and settings.traced.first_changed()
         if not same:
-            warnings.warn(
+            auditing.warn(
                 f"{signature.title} was traced in another mode than it is in now. Compiled code "
                 "runs a module in the mode that it has at that time, whatever train() or eval() "
-                "said during the trace. Pin the mode with training=True or training=False.",
-                RuntimeWarning,
-                stacklevel=auditing.caller()[2],
+                "said during the trace. Pin the mode with training=True or training=False."
             )
         elif changed:
-            warnings.warn(
+            auditing.warn(
                 f"when {signature.title} was traced, {changed}. Compiled code runs a module with "
                 "the attributes that it has at that time, whatever was set during the trace. Set "
-                "the attribute inside the PyTorch function, or inside a module's forward.",
-                RuntimeWarning,
-                stacklevel=auditing.caller()[2],
+                "the attribute inside the PyTorch function, or inside a module's forward."
             )
 
     def call_directly(self, options: Options, args: Any, kwargs: Any) -> Any:

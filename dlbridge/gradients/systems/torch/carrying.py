@@ -6,7 +6,6 @@ caller's framework sees no link between the calls, so that part of the gradient 
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -55,11 +54,9 @@ class Carriers:
         reached = watching.nodes(outputs) if before else ()
         if name := next((before[node] for node in reached if node in before), None):
             self.runs_left = 0
-            warnings.warn(
+            auditing.warn(
                 f"{title} reads the tensor {name}, which its module kept from an earlier call. No "
                 "gradient flows back through it to that call. Put the loop inside forward, or make "
                 "it a buffer in the state of dl.as_function(..., stateful=True). If no gradient is "
-                "wanted there, keep it detached.",
-                RuntimeWarning,
-                stacklevel=auditing.caller()[2],
+                "wanted there, keep it detached."
             )

@@ -113,6 +113,9 @@ def pinned(called: CalledModules, training: bool) -> Iterator[None]:
 
 # Buffers.
 
+STATISTICS = ("running_mean", "running_var")
+"""Batch norm's names for its buffers, and for the arguments of its ops."""
+
 
 class SavedBuffer(NamedTuple):
     module: Any

@@ -9,14 +9,10 @@ import torch
 
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.systems.torch import private
-from dlbridge.gradients.systems.torch.modules import address, buffers_of
+from dlbridge.gradients.systems.torch.modules import STATISTICS, address, buffers_of
 from dlbridge.gradients.systems.torch.undoing import Undo, Written
 
 Arrays = Sequence[Any]
-
-_STATISTICS = ("running_mean", "running_var")
-"""Batch norm updates these, though its schema does not say so. Even new ones may outlive the run,
-as a lazy module's do."""
 
 
 def is_state(results: list[Any], index: int) -> bool:
@@ -61,7 +57,8 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
                 if (place := address(x)) in self.addresses:
                     self.undo.leave_all()
                     raise WouldWriteError
-                if place and (place not in self.new or parameter.name in _STATISTICS):
+                # Even new statistics may outlive the run, as a lazy module's do.
+                if place and (place not in self.new or parameter.name in STATISTICS):
                     self.written.add(x)
         result = op(*args, **kwargs)
         self.new |= _addresses([result]) - _addresses([*args, *kwargs.values()])
@@ -90,8 +87,8 @@ class Watch(private.DispatchMode):  # type: ignore[misc]
 
 
 def _is_written(parameter: Any) -> bool:
-    if parameter.name in _STATISTICS:
-        return True
+    if parameter.name in STATISTICS:
+        return True  # batch norm updates these, though its schema does not say so
     return parameter.alias_info is not None and parameter.alias_info.is_write
 
 
