@@ -9,27 +9,44 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from dlbridge.bridge import auditing
 
 
-class Weights(torch.nn.Module):  # type: ignore[misc]
-    is_reparametrized = False
-    """Whether a hook computes one of its tensors from others, as `prune` and `weight_norm` do."""
+class Holder(torch.nn.Module):  # type: ignore[misc]
+    """Its tensors are also read outside its own calls, so it has to know the hooks with which
+    `prune` and `weight_norm` compute one tensor from others."""
 
-    def forward(self) -> None:
-        """Nothing is left to do once the hooks have run."""
+    _pre_hooks: dict[int, Any] | None = None
+    """PyTorch's own dict, from which `prune.remove` deletes."""
 
     def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
-        if any(kind.__module__.startswith("torch.nn.utils.") for kind in type(hook).__mro__):
-            self.is_reparametrized = True
-        else:
+        handle = super().register_forward_pre_hook(hook, **options)
+        self._pre_hooks = handle.hooks_dict_ref()
+        return handle
+
+    def _recompute(self) -> None:
+        for hook in self._pre_hooks.values() if self._pre_hooks else ():
+            if _computes_weight(hook):
+                hook(self, ())
+
+
+class Weights(Holder):
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
+        if not _computes_weight(hook):
             _warn_of_hook()
         return super().register_forward_pre_hook(hook, **options)
 
     def register_forward_hook(self, hook: Any, **options: Any) -> Any:
         _warn_of_hook()
         return super().register_forward_hook(hook, **options)
+
+
+def _computes_weight(hook: Any) -> bool:
+    return isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm)
 
 
 def _warn_of_hook() -> None:

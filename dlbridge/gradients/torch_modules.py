@@ -22,7 +22,7 @@ from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.models import Model, Path
 from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.torch.private import autograd_passes, in_transform
-from dlbridge.gradients.torch_holders import Weights
+from dlbridge.gradients.torch_holders import Holder, Weights
 from dlbridge.gradients.wrapping import wrap
 
 _IMMUTABLE = ("jax", "tensorflow")
@@ -132,7 +132,7 @@ class _EarlierStates:
         return self._states.get(key, buffers)
 
 
-class FunctionModule(torch.nn.Module):  # type: ignore[misc]
+class FunctionModule(Holder):
     """A function of another framework, with its parameters in a tree of submodules."""
 
     def __init__(
@@ -206,6 +206,8 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
 
     def parameter_tree(self) -> Any:
         """The module's own tensors, nested as the function takes them."""
+        for _, holder in self._holders():
+            holder._recompute()
         tree, function = self._built(self._weights, self._leaves(self._weights)), self._recipe[0]
         return function.as_given(tree) if isinstance(function, Model) else tree
 
@@ -213,23 +215,18 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
         """The buffers that calls update, nested as the state was. None if there is no state."""
         return self._state and self._built(self._state, self._leaves(self._state))
 
-    def _prepare(self, owner: Any, prefix: str = "") -> None:
-        """Does for the submodules what a call of each would have done."""
-        for name, holder in owner.named_children():
-            if not isinstance(holder, Weights):
-                continue
-            if holder.training != self.training and isinstance(self._recipe[0], Model):
-                raise ArgumentError(
-                    f"{prefix}{name} is in another mode than the rest of the model, which runs in "
-                    "one mode as a whole. Call train() or eval() on the module from as_module. "
-                    "A part that needs its own mode needs its own as_module."
-                )
-            if holder.is_reparametrized:
-                holder()
-            self._prepare(holder, f"{prefix}{name}.")
+    def _holders(self) -> list[tuple[str, Holder]]:
+        return [(name, x) for name, x in self.named_modules() if isinstance(x, Holder)]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._prepare(self)
+        for name, holder in self._holders()[1:]:  # PyTorch has run this module's own hooks
+            if holder.training != self.training and isinstance(self._recipe[0], Model):
+                raise ArgumentError(
+                    f"{name} is in another mode than the rest of the model, which runs in one mode "
+                    "as a whole. Call train() or eval() on the module from as_module. A part that "
+                    "needs its own mode needs its own as_module."
+                )
+            holder._recompute()
         weights, function = self._leaves(self._weights), self._recipe[0]
         parameters = self._built(self._weights, weights.copy())
         if self._state is None:

@@ -1,6 +1,7 @@
 import copy
 import pickle
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 
 import jax
 import jax.numpy as jnp
@@ -159,11 +160,18 @@ class EveryOther(prune.BasePruningMethod):
         torch.nn.utils.parametrizations.weight_norm,
     ],
 )
-def test_weight_of_a_submodule_that_is_computed_from_others(change):
+@pytest.mark.parametrize("path", [(), ("a", "b")])
+def test_weight_that_is_computed_from_others(path, change):
     x, native = torch.tensor(values(4, 3)), torch.nn.Linear(3, 2, bias=False)
-    weights = {"a": {"b": {"weight": native.weight.detach()}}}
-    layer = dl.as_module(lambda p, x: x @ p["a"]["b"]["weight"].T, weights, "jax")
-    for module, owner in (layer, layer.a.b), (native, native):
+    weights = reduce(
+        lambda tree, name: {name: tree}, ["weight", *path[::-1]], native.weight.detach()
+    )
+
+    def linear(weights, x):
+        return x @ reduce(getitem, path, weights)["weight"].T
+
+    layer = dl.as_module(linear, weights, "jax")
+    for module, owner in (layer, reduce(getattr, path, layer)), (native, native):
         torch.manual_seed(0)
         change(owner, "weight")
         optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
@@ -171,7 +179,9 @@ def test_weight_of_a_submodule_that_is_computed_from_others(change):
             optimizer.zero_grad()
             (module(x) - 1).square().mean().backward()
             optimizer.step()
-    assert_close(layer(x), native(x))
+    layer.eval(), native.eval()
+    assert_close(linear(layer.parameter_tree(), x), native(x))
+    assert_close(layer.train()(x), native.train()(x))
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
@@ -186,3 +196,14 @@ def test_gradient_hook_that_as_function_leaves_behind_warns():
     module.bias.register_hook(torch.zeros_like)
     with pytest.warns(RuntimeWarning, match="bias has a gradient hook"):
         dl.as_function(module, "jax")
+
+
+def test_parameter_that_forward_freezes_is_refused_with_the_way_out():
+    class Freezing(torch.nn.Linear):
+        def forward(self, x):
+            self.bias.requires_grad_(False)
+            return super().forward(x)
+
+    apply, parameters = dl.as_function(Freezing(3, 1), "jax")
+    with pytest.raises(RuntimeError, match="Leave that tensor out"):
+        jax.grad(lambda p: apply(p, values(2, 3)).sum())(parameters)

@@ -15,7 +15,7 @@ from dlbridge._capsule import to
 from dlbridge.bridge import auditing
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
-from dlbridge.gradients.errors import FallBackToLoop, NoDerivativeError
+from dlbridge.gradients.errors import FallBackToLoop, GradientError, NoDerivativeError
 from dlbridge.gradients.programs import (
     Forward,
     Outputs,
@@ -320,6 +320,12 @@ class TorchCallee(Callee):
 def _backward(targets: Arrays, seeds: Arrays, sources: Arrays, nested: bool) -> list[Any]:
     """A backward pass that calls `backward` itself, as reversible layers do, leaves its share of
     the gradients in `.grad`."""
+    if not all(x.requires_grad for x in sources):
+        raise GradientError(
+            "a wrapped PyTorch function calls requires_grad_(False) on a tensor that is being "
+            "differentiated, as PEFT does with an adapter that it switches off. Leave that tensor "
+            "out of the parameters, or call requires_grad_(True) on it after the switch."
+        )
     found = list(private.grad()(targets, seeds, sources, nested))
     for index, x in enumerate(sources):
         if x.is_leaf and x.grad is not None:
