@@ -109,6 +109,12 @@ def parse_device(spec: object, near: Device | None = None) -> Device:
     return Device(code, index)
 
 
+def portable(spec: object) -> Device | str:
+    """A device in a form that can be pickled. One with no index still means the current one."""
+    code, index = _pair_of(spec)
+    return Device(code).type if index < 0 else Device(code, index)
+
+
 def _from_key(key: int) -> Device:
     return Device((key & 0xFFFFFFFF ^ 2**31) - 2**31, key >> 32)
 

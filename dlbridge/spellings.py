@@ -34,6 +34,8 @@ class Spellings(NamedTuple):
     stream: Callable[[Any], KnownStream | None] = _unknown
     stream_in_use: Callable[[int], KnownStream | None] = _unknown
     """The current stream on a CUDA device, if it can be asked for without starting CUDA."""
+    selection: Callable[[], Callable[[], None]] | None = None
+    """Notes this thread's current CUDA device and streams. The result selects them on another."""
     pooled_streams: Callable[[int], Iterable[int]] = lambda index: ()
     """The handles of all the streams that it hands out on a CUDA device, if it has a pool."""
 

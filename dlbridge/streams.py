@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -124,6 +124,21 @@ def in_use(index: int) -> Iterator[KnownStream]:
     if ours := current_stream(CUDA, index):
         yield KnownStream(ours._handle, index, ours)
     yield from filter(None, (each.stream_in_use(index) for each in spellings.with_streams()))
+
+
+def selection() -> Callable[[], None]:
+    """Notes every framework's current device and streams, for a thread that works for this one.
+
+    The result selects them on the thread that calls it. Ours follow the context variables.
+    """
+    frameworks = spellings.with_streams() if _capsule.cuda_is_started() else ()
+    steps = [each.selection() for each in frameworks if each.selection is not None]
+
+    def select() -> None:
+        for step in steps:
+            step()
+
+    return select
 
 
 def is_capturing(index: int) -> bool:

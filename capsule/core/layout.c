@@ -125,3 +125,28 @@ bool layout_may_overlap(const DLTensor *tensor, int64_t item) {
     }
     return false;
 }
+
+/* The float type holds every integer of this many bits. 0 for any other type. */
+static int exact_bits(DLDataType dtype) {
+    int bits = dtype_is_complex(dtype) ? dtype.bits / 2 : dtype.bits;
+    switch (dtype.code) {
+    case kDLInt:
+    case kDLUInt:
+    case kDLBool:
+    case kDLOpaqueHandle:
+        return 0;
+    case kDLFloat:
+    case kDLComplex:
+        return bits == 64 ? 53 : bits == 32 ? 24 : 11;
+    case kDLBfloat:
+    case kDLBcomplex:
+        return 8;
+    default:
+        return 1; /* all that the least of the small floats hold */
+    }
+}
+
+bool dtype_is_spared(DLDataType own, DLDataType asked) {
+    int held = exact_bits(asked), needed = own.bits - (own.code == kDLInt);
+    return held && (own.code == kDLInt || own.code == kDLUInt) && needed > held;
+}

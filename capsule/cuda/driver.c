@@ -6,12 +6,14 @@
 #include <windows.h>
 #define DRIVER_NAME "nvcuda.dll"
 #define open_library(name) (void *)LoadLibraryA(name)
+#define loaded_library(name) (void *)GetModuleHandleA(name)
 #define find_symbol(library, name) (void *)GetProcAddress(library, name)
 #else
 #include <dlfcn.h>
 #include <pthread.h>
 #define DRIVER_NAME "libcuda.so.1"
 #define open_library(name) dlopen(name, RTLD_NOW | RTLD_LOCAL)
+#define loaded_library(name) dlopen(name, RTLD_NOW | RTLD_NOLOAD)
 #define find_symbol(library, name) dlsym(library, name)
 #endif
 
@@ -200,6 +202,18 @@ static PyObject *current_device(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return PyLong_FromLong(!forked && cuda_is_present() ? cuda_current_device(0) : 0);
 }
 
+/* Whether any library has started CUDA. Asking does not start it, which would spoil later forks. */
+static PyObject *cuda_is_started(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    if (state != UNTRIED)
+        return PyBool_FromLong(state == PRESENT && !forked);
+    void *library = loaded_library(DRIVER_NAME);
+    void *symbol = library ? find_symbol(library, "cuCtxGetCurrent") : NULL;
+    CUresult (*get_context)(CUcontext *);
+    CUcontext context;
+    memcpy(&get_context, &symbol, sizeof symbol);
+    return PyBool_FromLong(symbol && get_context(&context) == CUDA_SUCCESS);
+}
+
 /* Where an address is, as a DLPack device. With no driver, nothing can say more than "cuda:0". */
 static PyObject *cuda_locate(PyObject *Py_UNUSED(module), PyObject *number) {
     CUdeviceptr address = PyLong_AsUnsignedLongLong(number);
@@ -233,6 +247,7 @@ static void note_fork(void) {
 static PyMethodDef functions[] = {
     {"cuda_describe", cuda_describe, METH_NOARGS, NULL},
     {"cuda_current_device", current_device, METH_NOARGS, NULL},
+    {"cuda_is_started", cuda_is_started, METH_NOARGS, NULL},
     {"cuda_locate", cuda_locate, METH_O, NULL},
     {0},
 };

@@ -125,6 +125,13 @@ def _widened(x: Any) -> Any:
     return x.astype(np.float32) if _is_array(x) and x.dtype == BFLOAT16.dtype else x
 
 
+def _aligned_for_cufft(x: Any) -> Any:
+    """It wants even real numbers aligned as complex ones. CuPy sees to that only for an array with
+    a `base`, which an import does not have."""
+    is_odd = _is_array(x) and x.dtype.kind == "f" and x.data.ptr % (2 * x.itemsize)
+    return x.copy() if is_odd else x
+
+
 def run(
     op: Row, operands: Sequence[Any], params: dict[str, Any], specs: Sequence[Spec] | None
 ) -> Any:
@@ -142,6 +149,8 @@ def run(
     takes_bfloat16 = op.name in _EXACT or op._kind == "view" or not op._is_built_in
     if not (takes_bfloat16 or (op.name in _ARITHMETIC and len(found) == 1)):
         operands = tuple(map(_widened, operands))
+    if op.name.startswith("fft."):
+        operands = tuple(map(_aligned_for_cufft, operands))
     kernel = _KERNELS.get(op.name) or partial(op.kernel, cupy)
     with cupyx.errstate(linalg="raise"):
         result = kernel(*operands, **params)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -76,6 +77,21 @@ def _stream_in_use(index: int) -> KnownStream:
     return _known(stream) or KnownStream(stream.ptr or _DEFAULT_STREAM, index)
 
 
+def _selection() -> Callable[[], None]:
+    device = cupy.cuda.Device()
+    streams = [_get_current_stream(index) for index in range(cupy.cuda.runtime.getDeviceCount())]
+
+    def select() -> None:
+        for index, stream in enumerate(streams):
+            if stream.ptr:
+                with cupy.cuda.Device(index):
+                    stream.use()
+        if device != cupy.cuda.Device():  # selecting a device starts its context
+            device.use()
+
+    return select
+
+
 def _convert(x: Any, dtype: DType, device: Device) -> Any:
     with x.device:
         converted = x.astype(dtype.dtype, order="C")
@@ -107,6 +123,7 @@ FRAMEWORK = Framework(
         device=lambda spec: f"cuda:{spec.id}" if isinstance(spec, cupy.cuda.Device) else None,
         stream=_known,
         stream_in_use=_stream_in_use,
+        selection=_selection,
     ),
     way=_capsule.WAY_CAPSULE,
     shortcut=(cupy.from_dlpack,),

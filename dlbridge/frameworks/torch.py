@@ -239,6 +239,19 @@ def _stream_in_use(index: int) -> KnownStream | None:
     return _known(_look_up_stream(index)[1]) if torch.cuda.is_initialized() else None
 
 
+def _selection() -> Callable[[], None]:
+    cuda, streams = torch.cuda, []
+    if cuda.is_initialized():
+        current = map(cuda.current_stream, range(cuda.device_count()))
+        streams = [*(stream for stream in current if stream.cuda_stream), cuda.current_stream()]
+
+    def select() -> None:
+        for stream in streams:
+            cuda.set_stream(stream)  # and its device, so the current one comes last
+
+    return select
+
+
 @cache
 def _pool(index: int) -> set[int]:
     """PyTorch hands its streams out in a circle, so a whole turn lists them and changes nothing."""
@@ -276,6 +289,7 @@ FRAMEWORK = Framework(
         device=_spelled(torch.device),
         stream=_known,
         stream_in_use=_stream_in_use,
+        selection=_selection,
         pooled_streams=lambda index: _pool(index) if torch.cuda.is_initialized() else (),
     ),
     device_of=attrgetter("device"),

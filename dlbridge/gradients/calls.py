@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from dlbridge.bridge import auditing
-from dlbridge.devices import Device
+from dlbridge.devices import Device, parse_device
 from dlbridge.gradients import sharing
 from dlbridge.gradients.errors import GradientError, NoDerivativeError
 from dlbridge.gradients.programs import Batched, Jvp, Places, Program, Vjp, pick
 from dlbridge.gradients.shapes import Spec
+from dlbridge.streams import current_device
 from dlbridge.trees import Structure
 
 if TYPE_CHECKING:
@@ -67,8 +68,11 @@ class Call:
 
     def specs(self, operands: Sequence[Spec]) -> list[Spec]:
         program, callee = self.program, self.program.callee
-        with self._as_traced():
-            specs = program.specs(self.constants, operands)
+        places = [spec.device for spec in operands if spec.device != "cpu"]
+        device = parse_device(places[0], current_device()) if places else None
+        with self._as_traced(), self._on(device):
+            constants = self.constants if device is None else self._constants_on(device)
+            specs = program.specs(constants, operands)
         if self.settings is None and program.is_forward:
             self.settings = callee.settings(program.signature)
         return specs
@@ -93,7 +97,9 @@ class Call:
         device = None if home.type == "cpu" else home
         with callee.scope(operands), self._on(device):
             received = [callee.receive(x) for x in operands]
-            constants = self.constants if device is None else self._constants_on(received)
+            constants = self.constants
+            if device is not None:
+                constants = self._constants_on(sharing.home_of([*map(sharing.device_of, received)]))
             if run_info.wrt and program.is_forward:
                 outputs, run_info.structure, pullback = callee.keep(
                     program, constants, received, run_info.wrt
@@ -122,9 +128,8 @@ class Call:
     def _on(self, device: Device | None) -> AbstractContextManager[Any]:
         return nullcontext() if device is None else self.program.callee.on_device(device)
 
-    def _constants_on(self, received: Sequence[Any]) -> list[Any]:
+    def _constants_on(self, device: Device) -> list[Any]:
         """Those that were converted join the operands. The callee's own stay where it put them."""
-        device = sharing.home_of([sharing.device_of(x) for x in received])
         callee, converted = self.program.callee, self.program.signature.converted
         return [
             callee.moved(x, device) if is_converted else x

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from dlbridge.bridge.sharing.arenas import ALIGNMENT, View, allocate
 from dlbridge.bridge.sharing.opening import IS_BUILT
 from dlbridge.bridge.sharing.sending import torch_worker
 from dlbridge.containers import Node, map_leaves, put_together, step_text, take_apart
-from dlbridge.devices import CPU, is_host
+from dlbridge.devices import CPU, ROCM, is_host, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
-from dlbridge.frameworks import Chunks
+from dlbridge.frameworks import Chunks, framework_named
 from dlbridge.pipeline.delivery import log_copy, portable_device
 from dlbridge.pipeline.pool import empty_tensor
 from dlbridge.pipeline.reading import look_at, refuse_parts
@@ -49,6 +50,23 @@ def _unlike(path: str, first: str, other: str) -> ArgumentError:
     )
 
 
+def _placed(x: Tensor, target: str, device: object) -> Any:
+    """With `pin_memory=True` this runs on the DataLoader's own thread, which cannot know the stream
+    that the batch will be used on. So the batch is complete on return, and released with care."""
+    place = parse_device("cuda" if device is None else device)
+    if place.type != "cuda" or ROCM in (framework_named(target).devices or ()):
+        return _capsule.to(x, target, device=device)
+    uploaded = _capsule.to(x, "dlbridge", device=device or "cuda")
+    _capsule.wait_for(uploaded)
+    _capsule.lose_track(uploaded)
+    result = _capsule.to(uploaded, target)
+    if target == "torch":
+        # That thread calls `pin_memory`, which raises on a GPU. A pickle is to leave both out.
+        vars(result).update(pin_memory=partial(type(result).detach, result.detach()))
+        vars(result).update(__getstate__=dict)
+    return result
+
+
 def _by_step(node: Node | None) -> dict[str, Any]:
     return {step_text(node, i): child for i, child in enumerate(node[2])} if node else {}
 
@@ -76,7 +94,9 @@ class _Collate:
             if not isinstance(x, Tensor):
                 return x
             log_copy(x, path, self.target)
-            return _capsule.to(x, self.target, device=self.device)
+            if self.device is None and self.target != "cupy":
+                return _capsule.to(x, self.target)
+            return _placed(x, self.target, self.device)
 
         return map_leaves(convert, batch)
 

@@ -16,7 +16,7 @@ from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import host_copy
 from dlbridge.bridge.decisions import BIT, Decision, Request, decide
 from dlbridge.bridge.transfers import to_device, to_pinned
-from dlbridge.devices import CPU, CUDA, CUDA_HOST, ROCM, is_host, parse_device
+from dlbridge.devices import CPU, CUDA, CUDA_HOST, ROCM, is_host, parse_device, portable
 from dlbridge.errors import BridgeError
 from dlbridge.frameworks import Chunks, framework_named, parts
 from dlbridge.frameworks.base import Ragged
@@ -43,9 +43,7 @@ def naming(error: BridgeError, name: Any) -> BridgeError:
 
 
 def portable_device(request: Request) -> object:
-    """Its device, in a form that can be pickled. A name stays: "cuda" means the current device."""
-    place = request.device
-    return place if place is None or isinstance(place, str) else parse_device(place)
+    return None if request.device is None else portable(request.device)
 
 
 def _asks_little(request: Request) -> bool:

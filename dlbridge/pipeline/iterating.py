@@ -16,6 +16,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
+from dlbridge import streams
 from dlbridge.pipeline.errors import needed, refuse_after_fork
 
 _T = TypeVar("_T")
@@ -38,6 +39,7 @@ class _Producer:
         self.ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self.launched: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.stopped, self.pid = False, os.getpid()
+        self._select_streams = streams.selection()
         # The callback is a C function, so it ends the thread even if Ctrl-C cuts `close` short.
         self._watch = weakref.ref(consumer, self.turns.put)
         self.thread = threading.Thread(
@@ -59,6 +61,7 @@ class _Producer:
         serving = _serving.set((*_serving.get(), self))
         try:
             with closing(items):
+                self._select_streams()
                 while self.turns.get() is True and not self.stopped:
                     self.ready.put((next(items), None))
             raise GeneratorExit

@@ -178,6 +178,12 @@ def test_writes_with_overlap_or_repeated_indices(gpu, code):
     check(gpu, f, np.arange(1000.0))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["rfft", "rfftn", "ihfft", "fft", "irfft"])
+def test_an_fft_of_a_view_at_an_odd_offset(gpu, name, dtype):
+    check(gpu, lambda x: getattr(xp.fft, name)(x[1:]), np.sin(np.arange(9, dtype=dtype)))
+
+
 def test_two_imports_of_one_array_overlap_too(gpu):
     x = dl.to(np.arange(1000.0), "cupy", device=gpu)
     dl.asarray(x[1:])[...] = x[:-1]

@@ -5,7 +5,7 @@ import pytest
 
 import dlbridge as dl
 from dlbridge.pipeline import Loader, batches, collate
-from tests.gpu.libraries import LIBRARIES, SIZE
+from tests.gpu.libraries import LIBRARIES, SIZE, CuPy, Torch
 
 pytestmark = pytest.mark.gpu
 ROWS = np.repeat(np.arange(6, dtype=np.float32), SIZE).reshape(6, SIZE)
@@ -87,6 +87,48 @@ def test_collate(library, workers):
     samples = [np.full(2**15, n, np.float32) for n in range(4)]  # enough for shared memory
     loader = data.DataLoader(samples, 2, num_workers=workers, collate_fn=collate(**place(library)))
     assert seen(library, loader) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_collate_beside_pin_memory_and_under_a_side_stream(workers):
+    library, samples = Torch(), [np.full(2**15, n, np.float32) for n in range(8)]
+    torch, keywords = library.xp, {"num_workers": workers, "pin_memory": True}
+    loader = torch.utils.data.DataLoader(samples, 1, collate_fn=collate(device="cuda"), **keywords)
+    doubled = []
+    with library.current():
+        for batch in loader:
+            library.stall()
+            doubled.append(batch + batch)
+            assert type(batch) is torch.Tensor and not vars(batch)
+        assert seen(library, doubled) == [[2 * n] for n in range(8)]
+
+
+def test_a_collated_tensor_is_saved_as_a_plain_one(tmp_path):
+    torch = Torch().xp
+    torch.save(collate(device="cuda")([np.arange(2)]), tmp_path / "batch.pt")
+    loaded = torch.load(tmp_path / "batch.pt", weights_only=True)
+    assert loaded.tolist() == [[0, 1]] and not vars(loaded)
+
+
+@pytest.mark.parametrize("target", LIBRARIES)
+def test_a_generator_of_device_arrays_runs_on_the_callers_stream(library, target):
+    parts = [library.late(n) for n in (1, 2, 3)]
+    consumer = library if target == library.name else LIBRARIES[target]("default", library.device)
+    assert seen(consumer, batches(iter(parts), target)) == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("chooser", [Torch, CuPy])
+def test_cuda_means_the_callers_current_device(chooser, prefetch):
+    library, torch = chooser(device=1), Torch().xp
+    made = (library.xp.ones(1, **({"device": "cuda"} if chooser is Torch else {})) for _ in "ab")
+    with library.on_device():
+        found = list(batches(made, "torch", prefetch=prefetch))
+        for device in ("cuda", torch.device("cuda")):
+            found += Loader(ROWS, "torch", batch_size=3, device=device, prefetch=prefetch)
+            found.append(collate(device=device)(list(ROWS)))
+    assert {str(x.device) for x in found} == {"cuda:1"}
 
 
 def test_cuda_memory_is_not_shared_between_processes(name):

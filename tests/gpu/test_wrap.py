@@ -135,6 +135,12 @@ def test_each_gradient_goes_to_the_device_of_its_argument(device):
     assert [on_host(g) for g in gradients] == [(2 * X).tolist(), X.tolist()]
 
 
+def test_a_traced_call_moves_its_numpy_argument_as_an_eager_one_does(device):
+    function, x = written_in("torch", seen := []), dl.asarray(X, device=device)
+    assert on_host(dl.trace(lambda x: function(x, X))(x)) == on_host(function(x, X))
+    assert set(seen) == {device}
+
+
 def test_second_order_in_both_directions(device):
     x = late(device).requires_grad_()
     y = dl.wrap(lambda x: x * x * x, "dlbridge")(x)

@@ -55,6 +55,16 @@ def _stable(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda array, axis=-1, kind=None: function(array, axis, kind="stable")
 
 
+def _as_strict_as_cufft(transform: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(a: cupy.ndarray, *arguments: Any, **keywords: Any) -> Any:
+        is_copied_by_cupy = a.base is not None or not a.flags.c_contiguous or a.dtype.kind != "f"
+        if not is_copied_by_cupy and a.data.ptr % (2 * a.itemsize):
+            raise RuntimeError("CUFFT_INVALID_VALUE")
+        return transform(a, *arguments, **keywords)
+
+    return checked
+
+
 def install() -> None:
     for name in ("matmul", "dot", "tensordot", "lexsort"):
         setattr(cupy, name, _on_host(getattr(np, name), getattr(cupy, name)))
@@ -66,3 +76,5 @@ def install() -> None:
         for name in set(theirs.__all__) & set(dir(ours)):
             if not isinstance(getattr(theirs, name), type):
                 setattr(ours, name, _on_host(getattr(theirs, name), getattr(ours, name)))
+    for name in ("rfft", "rfftn", "ihfft"):
+        setattr(cupy.fft, name, _as_strict_as_cufft(getattr(cupy.fft, name)))
