@@ -17,6 +17,7 @@ if not any(
     __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from dlbridge import _capsule
+from dlbridge import moved as _moved
 from dlbridge import pickling as pickling
 from dlbridge._capsule import Tensor, from_dlpack
 from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
@@ -82,6 +83,7 @@ _LAZY: dict[str, str] = {
 }
 """The public names of the higher layers, and their modules, which are imported at first use."""
 
+_moved.install()
 _capsule.install(operators=lambda: _importlib.import_module("dlbridge.ops"))
 
 __version__ = "0.1.0"

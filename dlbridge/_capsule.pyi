@@ -6,11 +6,11 @@ import numpy as np
 from typing_extensions import CapsuleType, Self
 
 from dlbridge.bridge.decisions import Decision, Request
-from dlbridge.containers import Node
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
 from dlbridge.frameworks.base import Chunks, Composite, Framework, Reading
 from dlbridge.spellings import KnownStream
+from dlbridge.tree import Node
 
 _Pair = tuple[int, int]
 

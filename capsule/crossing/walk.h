@@ -1,5 +1,5 @@
 /* The walk over containers. Exact dicts, lists and tuples are taken apart here, and any other by
- * dlbridge/containers. A container or an array that occurs twice is visited once. The walk does
+ * dlbridge/tree. A container or an array that occurs twice is visited once. The walk does
  * not recurse, so its use of the stack is the same at any depth. */
 #ifndef DLBRIDGE_WALK_H
 #define DLBRIDGE_WALK_H

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge import ops, trees
+from dlbridge import ops, tree
 from dlbridge._capsule import Tensor
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.transforms import jvp, vjp
@@ -157,7 +157,7 @@ def check_gradients(
         )
     if not isinstance(args, tuple | list):
         raise ArgumentError("args must be a tuple with an entry for each argument, such as (x,).")
-    leaves, structure = trees.split(tuple(args))
+    leaves, structure = tree.split(tuple(args))
     leaves = [as_tensor(x) if is_array(x) or type(x) in (float, complex) else x for x in leaves]
     xs = [x for x in leaves if recording.varies(x)]
     if not xs:
@@ -167,10 +167,10 @@ def check_gradients(
 
     def flat(*values: Tensor) -> list[Tensor]:
         rest = iter(values)
-        given = trees.unflatten(
+        given = tree.unflatten(
             structure, [next(rest) if recording.varies(x) else x for x in leaves]
         )
-        return [y for y in trees.split(f(*given))[0] if recording.varies(y)]
+        return [y for y in tree.split(f(*given))[0] if recording.varies(y)]
 
     ys = flat(*xs)
     if not ys:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dlbridge import trees
+from dlbridge import tree
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff.recording import Recorder
 from dlbridge.devices import Device
@@ -85,11 +85,11 @@ class _Rules(Derivative):
 
 def _nested(tensors: Sequence[Any], places: list[bool], structure: Any) -> Any:
     rest = iter(tensors)
-    return trees.unflatten(structure, [next(rest) if place else None for place in places])
+    return tree.unflatten(structure, [next(rest) if place else None for place in places])
 
 
-def _flat(tree: Any, places: list[bool], structure: Any, what: str) -> tuple[Any, ...]:
-    leaves = trees.leaves_like(structure, tree, what)
+def _flat(nested: Any, places: list[bool], structure: Any, what: str) -> tuple[Any, ...]:
+    leaves = tree.leaves_like(structure, nested, what)
     return tuple(leaf for leaf, place in zip(leaves, places, strict=True) if place)
 
 
@@ -99,7 +99,7 @@ def _tensors(leaves: list[Any]) -> tuple[Tensor, ...]:
 
 def _run_forward(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
     """The recorders see these ops too, so that the rules can be differentiated in turn."""
-    captures = _Captures(name, _tensors(trees.split(args)[0]))
+    captures = _Captures(name, _tensors(tree.split(args)[0]))
     token = scope.exports_allowed.set((*scope.exports_allowed.get(), *captures.recorders))
     chain = scope.current.get().chain
     try:
@@ -110,17 +110,17 @@ def _run_forward(function: Callable[..., Any], name: str, args: Any, kwargs: Any
     rules = returned[1:] if isinstance(returned, tuple) and len(returned) in (2, 3) else ()
     if not any(map(callable, rules)) or not all(rule is None or callable(rule) for rule in rules):
         raise ArgumentTypeError(f"{name} must return (result, vjp) or (result, vjp, jvp).")
-    for y in trees.split(returned[0])[0]:
+    for y in tree.split(returned[0])[0]:
         captures.check(y)
     return returned
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "the function")
-    leaves, nesting = trees.split(args)
+    leaves, nesting = tree.split(args)
     leaves = [as_tensor(x) if is_array(x) else x for x in leaves]
-    result, *rules = _run_forward(function, name, trees.unflatten(nesting, leaves), kwargs)
-    outputs, shape = trees.split(result)
+    result, *rules = _run_forward(function, name, tree.unflatten(nesting, leaves), kwargs)
+    outputs, shape = tree.split(result)
     outputs = [as_tensor(y) if is_array(y) else y for y in outputs]
 
     # To the recorders, the call is one op whose kernel has run already.
@@ -133,7 +133,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     op = CheckedOp(name, kernel, None, derivative, kind="call", listed=False)
     fresh = iter(apply(op, _tensors(leaves), {}, HOST))
     values = ()
-    return trees.unflatten(shape, [next(fresh) if isinstance(y, Tensor) else y for y in outputs])
+    return tree.unflatten(shape, [next(fresh) if isinstance(y, Tensor) else y for y in outputs])
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:

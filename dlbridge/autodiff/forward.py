@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from dlbridge import trees
+from dlbridge import tree
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.tape import GradientTape
@@ -134,8 +134,8 @@ class ForwardAccumulator:
 
     def __init__(self, primals: Any, tangents: Any) -> None:
         self._recorder = _Accumulator()
-        leaves, structure = trees.split(primals)
-        for x, t in zip(leaves, trees.leaves_like(structure, tangents, "tangents"), strict=True):
+        leaves, structure = tree.split(primals)
+        for x, t in zip(leaves, tree.leaves_like(structure, tangents, "tangents"), strict=True):
             recording.differentiable(x, "a primal")
             if self._recorder.tangent(x) is not None:
                 raise ArgumentError("a primal occurs twice. Pass xp.identity(x) for the second.")
@@ -156,7 +156,7 @@ class ForwardAccumulator:
         unconnected: "none" or "zero", for a target that does not depend on the primals.
         """
         fills = recording.wants_zeros(unconnected)
-        leaves, structure = trees.split(targets)
+        leaves, structure = tree.split(targets)
         tangents = []
         for y in leaves:
             latest = self._recorder.current(recording.differentiable(y, "a target"))
@@ -164,4 +164,4 @@ class ForwardAccumulator:
             if isinstance(tangent, Missing):
                 raise NoDerivativeError(tangent.reason)
             tangents.append(zeros(y) if tangent is None and fills else tangent)
-        return trees.unflatten(structure, tangents)
+        return tree.unflatten(structure, tangents)

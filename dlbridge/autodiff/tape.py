@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from dlbridge import trees
+from dlbridge import tree
 from dlbridge._capsule import Tensor, serial_of, tick
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.backprop import Seed, VectorSpace, backpropagate
@@ -301,7 +301,7 @@ class GradientTape:
     def watch(self, tensors: Any) -> None:
         """Starts recording the ops on a tensor, or on each tensor of a container."""
         self._recorder.check_not_consumed()
-        for x in trees.split(tensors)[0]:
+        for x in tree.split(tensors)[0]:
             self._recorder.watch(recording.differentiable(x, "what a tape watches"))
 
     def gradient(
@@ -315,10 +315,10 @@ class GradientTape:
         """
         self._recorder.check_not_consumed()
         fills = recording.wants_zeros(unconnected)
-        targets, nesting = trees.split(target)
-        weights = trees.leaves_like(nesting, output_gradients, "output_gradients")
+        targets, nesting = tree.split(target)
+        weights = tree.leaves_like(nesting, output_gradients, "output_gradients")
         seeds = [self._seed(y, g) for y, g in zip(targets, weights, strict=True) if y is not None]
-        leaves, structure = trees.split(sources)
+        leaves, structure = tree.split(sources)
         found = self._recorder.sweep(
             seeds, [recording.differentiable(x, "a source") for x in leaves]
         )
@@ -327,7 +327,7 @@ class GradientTape:
             gradients = [
                 zeros(x) if g is None else g for g, x in zip(gradients, leaves, strict=True)
             ]
-        return trees.unflatten(structure, gradients)
+        return tree.unflatten(structure, gradients)
 
     def _seed(self, y: Any, g: Any) -> Seed:
         y = recording.differentiable(y, "the target")

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dlbridge import ops, trees
+from dlbridge import ops, tree
 from dlbridge._capsule import Tensor
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.forward import ForwardAccumulator
@@ -20,23 +20,23 @@ from dlbridge.ops._manipulation import extents
 Function = Callable[..., Any]
 
 
-def _fresh(tree: Any) -> tuple[Any, list[Tensor]]:
-    """The tree around new views, and those. Being new, they cannot be confused with a use of the
+def _fresh(nested: Any) -> tuple[Any, list[Tensor]]:
+    """`nested` around new views, and those. Being new, they cannot be confused with a use of the
     same tensor in another argument, in a closure or in an outer derivative."""
-    leaves, structure = trees.split(tree)
+    leaves, structure = tree.split(nested)
     role = "an argument that gets a gradient"
     views = [
         None if x is None else ops.identity(recording.differentiable(as_tensor(x), role))
         for x in leaves
     ]
-    return trees.unflatten(structure, views), [x for x in views if x is not None]
+    return tree.unflatten(structure, views), [x for x in views if x is not None]
 
 
-def _like(tree: Any, values: Sequence[Any]) -> Any:
-    """`tree` with `values` in the places of its floating tensors, and None in the others."""
-    leaves, structure = trees.split(tree)
+def _like(nested: Any, values: Sequence[Any]) -> Any:
+    """`nested` with `values` in the places of its floating tensors, and None in the others."""
+    leaves, structure = tree.split(nested)
     rest = iter(values)
-    return trees.unflatten(structure, [next(rest) if recording.varies(x) else None for x in leaves])
+    return tree.unflatten(structure, [next(rest) if recording.varies(x) else None for x in leaves])
 
 
 def _evaluate(
@@ -51,7 +51,7 @@ def _evaluate(
                 f"with has_aux=True the function must return a pair, not {a_type(result)}."
             )
         result, aux = result[0], (result[1],)
-    leaves, structure = trees.split(result)
+    leaves, structure = tree.split(result)
     for i, y in enumerate(leaves):
         if not isinstance(y, Tensor) and (is_array(y) or isinstance(y, float | complex)):
             if not block._recorder.was_read:  # so it is a constant, as in `x if x > 0 else 0.0`
@@ -61,7 +61,7 @@ def _evaluate(
                 f"the function returned {a_type(y)}, which carries no derivative. Compute the "
                 "result with dlbridge.ops, or use dl.wrap for another framework."
             )
-    return trees.unflatten(structure, leaves), aux
+    return tree.unflatten(structure, leaves), aux
 
 
 def value_and_grad(
@@ -139,12 +139,10 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     with GradientTape(persistent=True, watch_variables=False) as tape:
         tape.watch(sources)
         result, aux = _evaluate(tape, fun, args, {}, has_aux)
-    outputs, structure = trees.split(result)
+    outputs, structure = tree.split(result)
 
     def pull_back(cotangents: Any) -> tuple[Any, ...]:
-        pairs = zip(
-            outputs, trees.leaves_like(structure, cotangents, "the cotangents"), strict=True
-        )
+        pairs = zip(outputs, tree.leaves_like(structure, cotangents, "the cotangents"), strict=True)
         live = [(y, g) for y, g in pairs if recording.varies(y) and g is not None]
         targets, weights = [y for y, _ in live], [g for _, g in live]
         return tuple(_like(args, tape.gradient(targets, sources, weights, unconnected="zero")))
@@ -166,13 +164,13 @@ def jvp(
             f"{a_type(primals)} and {a_type(tangents)}."
         )
     args, sources = _fresh(tuple(primals))
-    leaves, structure = trees.split(args)
-    pairs = zip(leaves, trees.leaves_like(structure, tangents, "tangents"), strict=True)
+    leaves, structure = tree.split(args)
+    pairs = zip(leaves, tree.leaves_like(structure, tangents, "tangents"), strict=True)
     directions = [t for x, t in pairs if x is not None]
     with ForwardAccumulator(sources, directions) as accumulator:
         result, aux = _evaluate(accumulator, fun, args, {}, has_aux)
     found = accumulator.jvp(
-        [y for y in trees.split(result)[0] if recording.varies(y)], unconnected="zero"
+        [y for y in tree.split(result)[0] if recording.varies(y)], unconnected="zero"
     )
     given = [as_tensor(t) for t in directions if is_array(t)]
     return result, _like(result, recording.independent(found, given)), *aux

@@ -12,12 +12,12 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge.array_likes import read_array_like, read_if_numbers
 from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
-from dlbridge.containers import ARRAY_PROTOCOLS, NEVER_ARRAYS, is_array_like, take_apart
 from dlbridge.errors import BridgeError, NotAnArrayError, UnsupportedError, blamed, type_name
 from dlbridge.frameworks import Consumer, Reading, framework_of, parts, read_arrow
 from dlbridge.frameworks.base import Composite, Ragged
 from dlbridge.frameworks.numpy import is_masked, refuse_if_masked
 from dlbridge.tensors import add_traits, as_immutable
+from dlbridge.tree import ARRAY_PROTOCOLS, NEVER_ARRAYS, is_array_like, take_apart
 
 
 def is_capsule(x: object) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor, run_on_host
 from dlbridge.bridge import asarray, auditing
-from dlbridge.containers import NEVER_ARRAYS
 from dlbridge.devices import CPU, HOST_CODES, Device, is_host
 from dlbridge.eager import cuda, placement, writes
 from dlbridge.eager.errors import OpError, describe, failure
@@ -21,6 +20,7 @@ from dlbridge.eager.table import ON_TENSORS, Row
 from dlbridge.eager.table import OPS as OPS
 from dlbridge.errors import BridgeError, CopyRequiredError, NotAnArrayError, a_type
 from dlbridge.tensors import summary
+from dlbridge.tree import NEVER_ARRAYS
 
 NUMBERS = frozenset({float, int, bool, complex})
 """These stay Python numbers all the way to the kernel, so that they widen no dtype."""

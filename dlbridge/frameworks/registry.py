@@ -14,7 +14,6 @@ import numpy as np
 
 from dlbridge import _capsule, spellings
 from dlbridge._capsule import Tensor
-from dlbridge.containers import BUILT_IN_CONTAINERS, NEVER_ARRAYS, has_array_protocol
 from dlbridge.devices import parse_device
 from dlbridge.dtypes import parse_dtype
 from dlbridge.errors import (
@@ -29,6 +28,7 @@ from dlbridge.frameworks import parts
 from dlbridge.frameworks.base import LAYOUTS, READ_ONLY_RULES, Consumer, Framework, Ragged, Reading
 from dlbridge.frameworks.numpy import is_masked
 from dlbridge.imports import is_imported
+from dlbridge.tree import BUILT_IN_CONTAINERS, NEVER_ARRAYS, has_array_protocol
 
 
 class BuiltIn(NamedTuple):

@@ -13,7 +13,7 @@ from dlbridge.gradients.errors import GradientError, NoDerivativeError
 from dlbridge.gradients.programs import Batched, Jvp, Places, Program, Vjp, pick
 from dlbridge.gradients.shapes import Spec
 from dlbridge.streams import current_device
-from dlbridge.trees import Structure
+from dlbridge.tree import Structure
 
 if TYPE_CHECKING:
     from dlbridge.gradients.systems.base import Pullback

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge import trees
+from dlbridge import tree as trees
 from dlbridge._capsule import to
 from dlbridge.bridge import auditing
 from dlbridge.bridge.composite import rows, sparse

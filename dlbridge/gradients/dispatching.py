@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from dlbridge import trees
+from dlbridge import tree as trees
 from dlbridge.devices import Device, parse_device
 from dlbridge.errors import ArgumentTypeError, BridgeError
 from dlbridge.gradients import systems
@@ -18,7 +18,7 @@ from dlbridge.gradients.programs import pick
 from dlbridge.gradients.signatures import Options, Signature, flatten, joined
 from dlbridge.gradients.systems import array_framework
 from dlbridge.imports import is_imported
-from dlbridge.trees import Structure
+from dlbridge.tree import Structure
 
 _SIGNATURES_KEPT = 64
 _SIGNATURES_COMPILED = 8

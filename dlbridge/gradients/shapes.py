@@ -12,7 +12,7 @@ from dlbridge import _capsule, dtypes
 from dlbridge.dtypes import DType
 from dlbridge.errors import BridgeError
 from dlbridge.tensors import summary
-from dlbridge.trees import Structure
+from dlbridge.tree import Structure
 
 _EXACT = (dtypes.INT, dtypes.UINT, dtypes.BOOL)
 _dtype = lru_cache(maxsize=None, typed=True)(dtypes.parse_dtype)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dlbridge import trees
+from dlbridge import tree as trees
 from dlbridge.bridge import auditing
 from dlbridge.dtypes import BY_NAME, DType
 from dlbridge.errors import BridgeError, type_name
@@ -22,7 +22,7 @@ from dlbridge.gradients.errors import (
 from dlbridge.gradients.programs import Forward, Outputs, Places, pick, place
 from dlbridge.gradients.shapes import Description, Spec
 from dlbridge.gradients.systems import composite_framework
-from dlbridge.trees import Structure
+from dlbridge.tree import Structure
 
 if TYPE_CHECKING:
     from dlbridge.gradients.systems.base import Callee

@@ -6,14 +6,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from dlbridge import trees
+from dlbridge import tree as trees
 from dlbridge.bridge import auditing
-from dlbridge.containers.inspection import attributes_of
-from dlbridge.containers.taking_apart import is_model_cache
 from dlbridge.errors import a_type
 from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.systems import array_framework
-from dlbridge.trees import Structure
+from dlbridge.tree import Structure
+from dlbridge.tree.inspection import attributes_of
+from dlbridge.tree.nodes import is_model_cache
 
 _WAYS_TO_NUMBERS = ("__array__", "__arrow_c_array__", "__arrow_c_stream__")
 

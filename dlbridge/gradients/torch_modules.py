@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dlbridge import trees
+from dlbridge import tree as trees
 from dlbridge._capsule import to
 from dlbridge.bridge import auditing
 from dlbridge.errors import ArgumentError, a_type

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge import _capsule, bridge, dtypes, trees
+from dlbridge import _capsule, bridge, dtypes, tree
 from dlbridge._capsule import Tensor
 from dlbridge.devices import Device, is_host
 from dlbridge.eager.dispatch import NUMBERS, Op, apply, as_tensor, move
@@ -82,7 +82,7 @@ def places(n: int, device: Device) -> Tensor:
 
 def _holds_tensors(obj: Any) -> bool:
     return isinstance(obj, list | tuple) and any(
-        isinstance(leaf, Tensor) for leaf in trees.split(obj)[0]
+        isinstance(leaf, Tensor) for leaf in tree.split(obj)[0]
     )
 
 

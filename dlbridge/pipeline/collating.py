@@ -17,7 +17,6 @@ from dlbridge.bridge.decisions import make_request
 from dlbridge.bridge.sharing.arenas import ALIGNMENT, View, allocate
 from dlbridge.bridge.sharing.opening import IS_BUILT
 from dlbridge.bridge.sharing.sending import torch_worker
-from dlbridge.containers import Node, map_leaves, put_together, step_text, take_apart
 from dlbridge.devices import CPU, ROCM, is_host, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
 from dlbridge.frameworks import Chunks, framework_named
@@ -25,6 +24,7 @@ from dlbridge.pipeline.delivery import log_copy, portable_device
 from dlbridge.pipeline.pool import empty_tensor
 from dlbridge.pipeline.reading import look_at, refuse_parts
 from dlbridge.tensors import summary
+from dlbridge.tree import Node, map_leaves, put_together, step_text, take_apart
 
 _SHARED_FROM = 2**17
 """Below this many bytes, a DataLoader's pipe is quicker than new shared memory."""

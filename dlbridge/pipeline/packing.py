@@ -19,7 +19,6 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.sharing import arenas
 from dlbridge.bridge.sharing.arenas import Block, View
-from dlbridge.containers import Columns, map_leaves
 from dlbridge.devices import is_host
 from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks import Chunks
@@ -27,6 +26,7 @@ from dlbridge.pipeline.passing import is_passed, mark_passed, passes_through
 from dlbridge.pipeline.pieces import library_of
 from dlbridge.pipeline.pool import Loan, Pool
 from dlbridge.pipeline.reading import arrow, has_parts, is_arrow, read_here
+from dlbridge.tree import Columns, map_leaves
 
 _LARGE = 2**15
 """From this many bytes, data that need not be in shared memory is still quicker there."""

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge import _capsule, trees
+from dlbridge import _capsule
+from dlbridge import tree as trees
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.decisions import Request, make_request
 from dlbridge.bridge.sharing import arenas
-from dlbridge.containers import Columns, map_leaves
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.pipeline.crews import Crew
 from dlbridge.pipeline.errors import count
@@ -24,6 +24,7 @@ from dlbridge.pipeline.iterating import with_progress
 from dlbridge.pipeline.passing import mark_passed, passes_through
 from dlbridge.pipeline.reading import is_array, is_only_whole, is_table, read_here
 from dlbridge.pipeline.shipping import Shipment
+from dlbridge.tree import Columns, map_leaves
 
 
 def _convert(request: Request, x: Any, copy: bool | None = None) -> Any:

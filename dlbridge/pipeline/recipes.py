@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from dlbridge.containers import NEVER_ARRAYS, put_together, steps, take_apart
 from dlbridge.dtypes import parse_dtype
 from dlbridge.errors import ArgumentError, ArgumentTypeError, BridgeError, a_type
 from dlbridge.pipeline.delivery import naming
@@ -19,6 +18,7 @@ from dlbridge.pipeline.errors import check_columns
 from dlbridge.pipeline.passing import Passed
 from dlbridge.pipeline.pieces import Values, library_of
 from dlbridge.pipeline.reading import as_arrow, is_table, read_here, refuse_parts
+from dlbridge.tree import NEVER_ARRAYS, put_together, steps, take_apart
 
 Build = Callable[[Values], Any]
 _SINGLE_VALUES = (*NEVER_ARRAYS, numbers.Number, np.generic)

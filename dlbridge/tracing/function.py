@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dlbridge import trees
+from dlbridge import tree
 from dlbridge._capsule import Tensor, serial_of
 from dlbridge.dtypes import parse_dtype
 from dlbridge.eager import scope
@@ -30,7 +30,7 @@ class _Call(NamedTuple):
     """The arguments of one call, taken apart."""
 
     leaves: list[Any]
-    structure: trees.Structure
+    structure: tree.Structure
     signature: list[Any]
     """A Spec for each array, and a key for each other leaf."""
     arrays: list[Any]
@@ -50,7 +50,7 @@ def _static_key(x: Any) -> Any:
 
 
 def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-    leaves, structure = trees.split((args, kwargs))
+    leaves, structure = tree.split((args, kwargs))
     signature, arrays, backends = [], [], set()
     for x in leaves:
         if type(x) is not Tensor and (
@@ -79,10 +79,10 @@ class _Trace:
         tracer = Tracer(name)
         pairs = zip(call.leaves, call.signature, strict=True)
         symbols = [tracer.argument(key) if type(key) is Spec else x for x, key in pairs]
-        args, kwargs = trees.unflatten(call.structure, symbols)
+        args, kwargs = tree.unflatten(call.structure, symbols)
         settings = scope.current.get().settings._replace(queue=None)
         with scope.Using((tracer, None), settings):
-            leaves, self.structure = trees.split(function(*args, **kwargs))
+            leaves, self.structure = tree.split(function(*args, **kwargs))
             computed = [is_array(y) and not isinstance(y, Variable) for y in leaves]
             pairs = zip(leaves, computed, strict=True)
             self.graph = tracer.finish([as_tensor(y) for y, is_output in pairs if is_output])
@@ -109,7 +109,7 @@ class _Trace:
         else:
             outputs = iter(call.backend.replay(self.graph, call.arrays, self.foreign_constants))
         leaves = [next(outputs) if leaf is _OUTPUT else leaf for leaf in self.leaves]
-        return trees.unflatten(self.structure, leaves)
+        return tree.unflatten(self.structure, leaves)
 
 
 class TracedFunction:
@@ -156,7 +156,7 @@ class TracedFunction:
         arrays = map(as_tensor, call.arrays)
         pairs = zip(call.leaves, call.signature, strict=True)
         leaves = [next(arrays) if type(key) is Spec else x for x, key in pairs]
-        args, kwargs = trees.unflatten(call.structure, leaves)
+        args, kwargs = tree.unflatten(call.structure, leaves)
         return self._function(*args, **kwargs)
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Graph:

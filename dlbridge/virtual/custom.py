@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from dlbridge import devices, dtypes, ops, trees
+from dlbridge import devices, dtypes, ops, tree
 from dlbridge._capsule import Tensor
 from dlbridge.eager import placement, scope
 from dlbridge.eager.dispatch import CheckedOp, Op, apply, as_tensor, move
@@ -52,7 +52,7 @@ class DeviceTensor(Proxy):
         raise self.device._refusal(self)  # type: ignore[attr-defined]
 
     def _parts(self) -> list[Tensor]:
-        return [x for x in trees.split(self._held.value)[0] if isinstance(x, Tensor)]
+        return [x for x in tree.split(self._held.value)[0] if isinstance(x, Tensor)]
 
 
 def _refuse(x: Any, purpose: str) -> None:

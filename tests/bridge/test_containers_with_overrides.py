@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 
 import dlbridge as dl
-from dlbridge import trees
+from dlbridge import tree
 
 
 def numbers(items):
     return [np.asarray(item).tolist() for item in items]
 
 
-def through_trees(tree):
-    leaves, structure = trees.split(tree)
-    return trees.unflatten(structure, [dl.asarray(leaf) for leaf in leaves])
+def through_trees(nested):
+    leaves, structure = tree.split(nested)
+    return tree.unflatten(structure, [dl.asarray(leaf) for leaf in leaves])
 
 
-WALKS = {"to": lambda tree: dl.to(tree, "dlbridge"), "trees": through_trees}
+WALKS = {"to": lambda nested: dl.to(nested, "dlbridge"), "trees": through_trees}
 Pair = collections.namedtuple("Pair", "first second")
 
 

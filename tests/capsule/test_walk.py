@@ -9,7 +9,7 @@ from tests.support import run_python
 def test_deep_containers_on_a_small_stack(depth):
     printed = run_python(f"""
         import collections, dataclasses, threading
-        from dlbridge.containers import map_leaves
+        from dlbridge.tree import map_leaves
 
         @dataclasses.dataclass
         class Box:

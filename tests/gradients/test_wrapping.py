@@ -168,7 +168,7 @@ def test_torch_is_imported_after_wrapping_and_dynamo_never_reads_sys_modules():
         report = torch._dynamo.explain(lambda x: double(x))(torch.ones(1))
         assert (report.graph_count, report.graph_break_count) == (1, 0)
         read = [guard.name for guard in report.out_guards]
-        assert any("trees" in name for name in read)
+        assert any("structures" in name for name in read)
         assert not [name for name in read if "sys.modules" in name]
     """)
 

@@ -13,7 +13,6 @@ from dlbridge.bridge.reading import not_an_array, read
 from dlbridge.bridge.sharing import arenas, handles, sending
 from dlbridge.bridge.sharing.arenas import ALIGNMENT, Block, View
 from dlbridge.bridge.sharing.opening import IS_BUILT, Address, GoneError
-from dlbridge.containers import Columns, map_leaves
 from dlbridge.devices import CPU, is_host
 from dlbridge.errors import (
     ArgumentError,
@@ -25,6 +24,7 @@ from dlbridge.errors import (
 )
 from dlbridge.frameworks import Chunks, Consumer, framework_named
 from dlbridge.tensors import add_traits, extent, summary
+from dlbridge.tree import Columns, map_leaves
 
 _OURS = Consumer(framework_named("dlbridge").core, keeps=False)
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dlbridge import dtypes, trees
+from dlbridge import dtypes
+from dlbridge import tree as trees
 from dlbridge._capsule import to
 from dlbridge.devices import Device
 from dlbridge.gradients import shapes, sharing
@@ -17,7 +18,7 @@ from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.programs import Batched, Derivative, Jvp, Places, Program, Vjp, pick, place
 from dlbridge.gradients.systems import array_framework
 from dlbridge.gradients.systems.base import Arrays, Callee, Pullback, Recorded
-from dlbridge.trees import Structure
+from dlbridge.tree import Structure
 
 if TYPE_CHECKING:
     from dlbridge.gradients.signatures import Signature

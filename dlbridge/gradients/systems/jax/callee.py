@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dlbridge import trees
+from dlbridge import tree as trees
 from dlbridge._capsule import to
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType

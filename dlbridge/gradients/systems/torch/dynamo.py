@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from dlbridge import trees
+from dlbridge import tree as trees
 from dlbridge.gradients import systems
 from dlbridge.gradients.calls import Call, RunInfo
 from dlbridge.gradients.dispatching import Dispatcher
 from dlbridge.gradients.signatures import joined
 from dlbridge.gradients.systems.torch.custom_op import calls, key_of, untraced
-from dlbridge.trees import Structure, is_opaque
+from dlbridge.tree import Structure, is_opaque
 
 _TRACES_DATACLASSES = torch.__version__ >= (2, 13)
 """The Dynamo of 2.10 cannot list an object's attributes."""

@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 
-from dlbridge.containers.inspection import Kept, instance_dict, is_array_like, torch_nodes
+from dlbridge.tree.inspection import Kept, instance_dict, is_array_like, torch_nodes
 
 
 def _holding(kind: Any, storage: str, keys: Any, items: list[Any], state: dict[str, Any]) -> Any:

@@ -1,18 +1,19 @@
 """What counts as a container, and how one is taken apart and put together again.
 
-Every walk over nested arguments uses these rules: the crossing loop in C, and `trees.py`. No
-constructor, `__copy__` or `__setitem__` of the user's runs, since they may check or convert the
+Every walk over nested arguments uses these rules: the crossing loop in C, and `structures.py`.
+No constructor, `__copy__` or `__setitem__` of the user's runs, since they may check or convert the
 values, or change the source. (`_by_copying` is the exception.) torch.compile traces this package,
 so it keeps to plain Python.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from dlbridge import _capsule
-from dlbridge.containers.inspection import (
+from dlbridge.errors import BridgeError, ExchangeError, blamed
+from dlbridge.tree.builders import put_together
+from dlbridge.tree.inspection import (
     ARRAY_PROTOCOLS,
     BUILT_IN_CONTAINERS,
     NEVER_ARRAYS,
@@ -20,23 +21,43 @@ from dlbridge.containers.inspection import (
     has_array_protocol,
     is_array_like,
 )
-from dlbridge.containers.putting_together import put_together
-from dlbridge.containers.taking_apart import take_apart
-from dlbridge.errors import BridgeError, ExchangeError, blamed
+from dlbridge.tree.nodes import step_text, steps, take_apart
+from dlbridge.tree.structures import (
+    LEAF,
+    Structure,
+    arrange,
+    flatten,
+    is_opaque,
+    leaves_like,
+    paths,
+    split,
+    statics,
+    unflatten,
+)
 
 __all__ = [
     "ARRAY_PROTOCOLS",
     "BUILT_IN_CONTAINERS",
+    "LEAF",
     "NEVER_ARRAYS",
     "Columns",
     "Node",
+    "Structure",
+    "arrange",
+    "flatten",
     "has_array_protocol",
     "is_array_like",
+    "is_opaque",
+    "leaves_like",
     "map_leaves",
+    "paths",
     "put_together",
+    "split",
+    "statics",
     "step_text",
     "steps",
     "take_apart",
+    "unflatten",
 ]
 
 
@@ -46,27 +67,6 @@ class Columns(dict[Any, Any]):
 
 map_leaves = _capsule.map_leaves
 """Rebuilds a tree around `function(leaf, path)`. What occurs twice is visited once."""
-
-
-def steps(tag: str, detail: Any, count: int) -> Sequence[Any]:
-    """The key, field name or position of each child."""
-    if tag in ("mapping", "dataclass", "tensordict", "copy"):
-        keys: Sequence[Any] = detail[1]
-        return keys
-    if tag == "object":
-        return (*detail[2], *detail[3])
-    return detail._fields if tag == "namedtuple" else range(count)
-
-
-def step_text(node: Node, index: int) -> str:
-    """One step of a path as users write it: `['image']`, `[0]` or `.label`."""
-    tag, detail, children = node
-    step = steps(tag, detail, len(children))[index]
-    is_attribute = tag in ("dataclass", "namedtuple")
-    if tag == "object":
-        is_field = detail[1] in ("attributes", "tuple") and isinstance(step, str)
-        is_attribute = is_field or index >= len(detail[2])
-    return f".{step}" if is_attribute else f"[{step!r}]"
 
 
 def _take_apart_or_refuse(x: Any) -> Node | None:

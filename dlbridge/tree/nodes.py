@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from dlbridge.containers.inspection import (
+from dlbridge.imports import is_imported
+from dlbridge.tree.inspection import (
     BUILT_IN_CONTAINERS,
     VALUES,
     Kept,
@@ -22,7 +23,6 @@ from dlbridge.containers.inspection import (
     stored_items,
     torch_nodes,
 )
-from dlbridge.imports import is_imported
 
 
 def _object(x: Any, storage: str, keys: Any, items: list[Any], attributes: dict[str, Any]) -> Node:
@@ -207,3 +207,24 @@ def take_apart(x: Any) -> Node | None:
     if isinstance(x, Sequence) and not isinstance(x, (range, bytearray, memoryview)):
         return _wrapper(x) or _registered(x) or _plain_list(x)
     return _registered(x)
+
+
+def steps(tag: str, detail: Any, count: int) -> Sequence[Any]:
+    """The key, field name or position of each child."""
+    if tag in ("mapping", "dataclass", "tensordict", "copy"):
+        keys: Sequence[Any] = detail[1]
+        return keys
+    if tag == "object":
+        return (*detail[2], *detail[3])
+    return detail._fields if tag == "namedtuple" else range(count)
+
+
+def step_text(node: Node, index: int) -> str:
+    """One step of a path as users write it: `['image']`, `[0]` or `.label`."""
+    tag, detail, children = node
+    step = steps(tag, detail, len(children))[index]
+    is_attribute = tag in ("dataclass", "namedtuple")
+    if tag == "object":
+        is_field = detail[1] in ("attributes", "tuple") and isinstance(step, str)
+        is_attribute = is_field or index >= len(detail[2])
+    return f".{step}" if is_attribute else f"[{step!r}]"

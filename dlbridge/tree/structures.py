@@ -13,8 +13,9 @@ from enum import Enum
 from typing import Any
 
 from dlbridge._capsule import Tensor
-from dlbridge.containers import put_together, steps, take_apart
 from dlbridge.errors import ArgumentError
+from dlbridge.tree.builders import put_together
+from dlbridge.tree.nodes import steps, take_apart
 
 Structure = tuple[Any, ...]
 """`LEAF`, or a node's tag, what is needed to rebuild it, and the structures of its children."""
