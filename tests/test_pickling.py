@@ -61,7 +61,7 @@ def test_a_read_only_buffer_stays_protected():
     pytest.importorskip("torch")
     data, (buffer,) = out_of_band(dl.asarray([1.0, 2.0]))
     back = pickle.loads(data, buffers=[memoryview(bytes(buffer))])
-    assert back.readonly and dl.explain(back, "torch").reasons == ("read_only",)
+    assert back.readonly and dl.to(back, "torch").add_(1)[0] == 2 and back.tolist() == [1, 2]
 
 
 def test_a_deep_copy_is_independent():

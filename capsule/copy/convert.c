@@ -233,6 +233,8 @@ bool conversion_run(const Conversion *c, char *to, const char *from, int64_t cou
         apply(&run, c->kernels->casts[c->from.kind][KIND_F64], count);
     if (narrows_twice)
         apply(&run, round_to_odd, count);
+    else if (c->stays_finite && c->from.kind == KIND_F64 && c->to.kind == KIND_F32)
+        fits &= apply(&run, c->kernels->to_finite_float32, count);
     else if (casts)
         fits &= apply(&run, c->kernels->casts[c->from.kind][c->to.kind], count);
     if (encodes)

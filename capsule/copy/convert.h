@@ -22,6 +22,7 @@ typedef struct {
     const Kernels *kernels;
     Number from, to;
     bool casts, swap_in, swap_out, negate_real, negate_imaginary;
+    bool stays_finite; /* as in a CopyJob, which sets it */
 } Conversion;
 
 /* False if there is no such conversion: a dtype is no number, or imaginary parts would be lost. */

@@ -313,6 +313,7 @@ CopyStatus copy_run(const CopyJob *job) {
     if (!conversion_prepare(&plan.conversion, job->from.dtype, job->from.traits, job->to.dtype,
                             job->to.traits))
         return COPY_OVERFLOW;
+    plan.conversion.stays_finite = job->stays_finite;
     plan.plain = !conversion_changes_values(&plan.conversion) && !is_packed(&job->to) &&
                  !is_packed(&job->from);
     collapse_axes(&plan, job);

@@ -18,7 +18,8 @@ typedef struct {
     int ndim;
     const int64_t *shape;
     CopySide to, from;
-    int threads; /* the most that it may use */
+    int threads;       /* the most that it may use */
+    bool stays_finite; /* a float64 that would become an infinite float32 does not fit */
 } CopyJob;
 
 typedef enum {

@@ -28,8 +28,9 @@ static CopySide side_of(const Manager *manager) {
                       manager->first_bit};
 }
 
-CopyStatus host_copy(const Manager *to, const Manager *from) {
-    CopyJob job = {DESCRIPTION(to)->ndim, DESCRIPTION(to)->shape, side_of(to), side_of(from), 1};
+CopyStatus host_copy(const Manager *to, const Manager *from, bool stays_finite) {
+    CopyJob job = {DESCRIPTION(to)->ndim, DESCRIPTION(to)->shape, side_of(to), side_of(from), 1,
+                   stays_finite};
     int64_t bytes = (manager_nbytes(to) + manager_nbytes(from)) / 2;
     if (bytes < WITHOUT_GIL_BYTES)
         return copy_run(&job);

@@ -10,6 +10,6 @@ Manager *host_empty(const DLTensor *description, bool packed);
 
 /* Both must be host memory of one shape, with dtypes that `copy_can_cast` allows. A large copy lets
  * go of the GIL. Sets no exception. */
-CopyStatus host_copy(const Manager *to, const Manager *from);
+CopyStatus host_copy(const Manager *to, const Manager *from, bool stays_finite);
 
 #endif

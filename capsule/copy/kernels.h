@@ -59,6 +59,7 @@ typedef struct {
     CastLoop swap[3];                       /* of 2, 4 and 8 bytes */
     CastLoop from_bfloat16, to_bfloat16;    /* to and from float32 */
     CastLoop from_float16, to_float16;
+    CastLoop to_finite_float32; /* from float64; a finite value that overflows does not fit */
 } Kernels;
 
 /* The best set that this processor runs, unless `kernels_select` chose another. */

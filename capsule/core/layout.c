@@ -68,6 +68,16 @@ void layout_make_row_major(DLTensor *tensor) {
     }
 }
 
+int64_t layout_span(const DLTensor *tensor) {
+    int64_t span = 1;
+    for (int axis = 0; axis < tensor->ndim; axis++) {
+        if (tensor->shape[axis] == 0)
+            return 0;
+        span += (tensor->shape[axis] - 1) * magnitude(tensor->strides[axis]);
+    }
+    return span;
+}
+
 bool layout_has_negative_stride(const DLTensor *tensor) {
     for (int axis = 0; axis < tensor->ndim; axis++)
         if (tensor->shape[axis] > 1 && tensor->strides[axis] < 0)

@@ -14,7 +14,7 @@
 /* What a DLTensor cannot say about its memory. */
 enum {
     TRAIT_PROTECTED = 1 << 0,       /* a write may fault */
-    TRAIT_IMMUTABLE = 1 << 1,       /* its framework counts on nobody writing */
+    TRAIT_IMMUTABLE = 1 << 1,       /* nobody writes to it, and others count on that */
     TRAIT_PACKED = 1 << 2,          /* sub-byte elements share their bytes */
     TRAIT_SWAPPED = 1 << 3,         /* the byte order is not the machine's */
     TRAIT_CONJUGATED = 1 << 4,      /* the values are the conjugates of those stored */
@@ -23,9 +23,11 @@ enum {
     TRAIT_PRODUCER_COPIED = 1 << 7, /* the producer made this memory for the export */
     TRAIT_ABSENT = 1 << 8,          /* a shape and a dtype, with no memory behind them */
     TRAIT_SOURCE_COPIED = 1 << 9,   /* with TRAIT_PRODUCER_COPIED: it has no memory that it lends */
+    TRAIT_PROMISED = 1 << 10,       /* not to be written through this array; others may write */
+    TRAIT_COPY_ON_WRITE = 1 << 11,  /* the PyTorch tensor that was read will leave this memory */
 
     TRAITS_COPIED = TRAIT_PRODUCER_COPIED | TRAIT_SOURCE_COPIED,
-    TRAITS_READ_ONLY = TRAIT_PROTECTED | TRAIT_IMMUTABLE,
+    TRAITS_READ_ONLY = TRAIT_PROTECTED | TRAIT_IMMUTABLE | TRAIT_PROMISED,
     /* A tensor with one of these is only ever the source of a copy. */
     TRAITS_RAW = TRAIT_SWAPPED | TRAIT_CONJUGATED | TRAIT_NEGATED | TRAIT_BYTE_STRIDES,
 };
@@ -101,6 +103,9 @@ bool layout_check_memory(const DLTensor *tensor, int64_t size, uint32_t traits,
 
 /* Overwrites the strides with those of a row-major array. */
 void layout_make_row_major(DLTensor *tensor);
+
+/* The elements from the lowest address to the highest, gaps included; 0 for an empty tensor. */
+int64_t layout_span(const DLTensor *tensor);
 
 /* These ignore axes of extent one, whose strides mean nothing. All but the first also ignore the
  * strides' signs. */

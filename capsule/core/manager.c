@@ -16,6 +16,7 @@ static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t s
     atomic_init(&manager->order, NULL);
     atomic_init(&manager->exported, false);
     manager->from_default_stream = false;
+    manager->origin_waits = false;
     manager->size = size;
     manager->traits = traits;
     manager->first_bit = 0;

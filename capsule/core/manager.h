@@ -34,7 +34,8 @@ typedef struct Manager {
     _Atomic(struct Order *) order; /* the CUDA work pending on a root; see cuda/order.h */
     atomic_bool exported;          /* whether a root's memory has gone to another library */
     bool from_default_stream;      /* whether its producer is known to work there alone */
-    int64_t size;                  /* elements */
+    bool origin_waits; /* at release, its producer's stream waits in place of the memory */
+    int64_t size;      /* elements */
     uint32_t traits;
     uint8_t first_bit; /* where packed data starts in its first byte */
     int64_t extents[]; /* the shape, then the strides */

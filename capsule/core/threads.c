@@ -74,6 +74,19 @@ static long processor_count(void) {
 }
 #endif
 
+/* Most holders are done within nanoseconds. One that is not has lost its processor, or is copying.
+ */
+void spin_wait(SpinLock *lock) {
+    enum { QUICK_TRIES = 2000 };
+    do {
+        for (int tries = 0; atomic_load_explicit(lock, memory_order_relaxed);)
+            if (tries < QUICK_TRIES)
+                tries++;
+            else
+                thread_sleep_a_millisecond();
+    } while (atomic_exchange_explicit(lock, true, memory_order_acquire));
+}
+
 bool thread_start(void (*task)(void *), void *context) {
     Start *start = malloc(sizeof *start);
     if (start)

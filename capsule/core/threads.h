@@ -3,6 +3,7 @@
 #ifndef DLBRIDGE_THREADS_H
 #define DLBRIDGE_THREADS_H
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -10,6 +11,20 @@
 bool thread_start(void (*task)(void *), void *context);
 
 void thread_sleep_a_millisecond(void);
+
+/* A lock that needs no setting up, and that works after the interpreter is gone. */
+typedef atomic_bool SpinLock;
+
+void spin_wait(SpinLock *lock);
+
+static inline void spin_lock(SpinLock *lock) {
+    if (atomic_exchange_explicit(lock, true, memory_order_acquire))
+        spin_wait(lock);
+}
+
+static inline void spin_unlock(SpinLock *lock) {
+    atomic_store_explicit(lock, false, memory_order_release);
+}
 
 /* How many threads a copy may use. Reads the environment, so call it with the GIL. */
 int thread_limit(void);

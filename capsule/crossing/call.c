@@ -132,6 +132,8 @@ int call_from_python(Call *call, PyObject *request) {
     given[TARGET] = PyObject_GetAttr(given[TARGET], names.core);
     int status = given[TARGET] ? call_resolve(call, given) : -1;
     Py_XDECREF(given[TARGET]);
+    if (status == 0)
+        call->request.aliases = PyTuple_GET_ITEM(request, ARGUMENT_COUNT) == Py_True;
     if (status == 0 && call->stream == given[STREAM])
         call->as_python = Py_NewRef(request);
     return status;
@@ -156,7 +158,8 @@ PyObject *call_as_python(Call *call) {
     if (dtype)
         call->as_python = PyObject_CallFunctionObjArgs(
             hooks.Request, call->target->framework, tristate(request->copy), call->device, dtype,
-            tristate(request->contiguous), tristate(request->writable), call->stream, NULL);
+            tristate(request->contiguous), tristate(request->writable), call->stream,
+            tristate(request->aliases), NULL);
     Py_XDECREF(dtype);
     return call->as_python;
 }

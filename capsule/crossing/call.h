@@ -5,7 +5,8 @@
 
 #include "crossing/target.h"
 
-/* In the order of `to`, after the array. Python's `Request` has the same fields. */
+/* In the order of `to`, after the array. Python's `Request` has the same fields, and then
+ * `aliases`. */
 enum { TARGET, COPY, DEVICE, DTYPE, CONTIGUOUS, WRITABLE, STREAM, ARGUMENT_COUNT };
 
 /* Owns its objects, until `call_clear`. */

@@ -6,13 +6,14 @@ static PyObject *our_name;
 
 typedef struct {
     const char *name;
-    bool one_array, takes_literals;
+    bool one_array, takes_literals, aliases;
 } Entry;
 
 static PyObject *cross(Entry entry, PyObject *x, PyObject *const given[ARGUMENT_COUNT]) {
     Call call;
     if (call_resolve(&call, given) < 0)
         return NULL;
+    call.request.aliases = entry.aliases;
     Loop loop = loop_for(&call);
     loop.one_array = entry.one_array;
     PyObject *result = loop_run(&loop, x);
@@ -27,14 +28,25 @@ static PyObject *cross(Entry entry, PyObject *x, PyObject *const given[ARGUMENT_
     return result;
 }
 
-static PyObject *to(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
-                    PyObject *kwnames) {
+static PyObject *to_target(Entry entry, PyObject *const *args, Py_ssize_t nargs,
+                           PyObject *kwnames) {
     PyObject *keywords[] = {names.x,     names.target,     names.copy,     names.device,
                             names.dtype, names.contiguous, names.writable, names.stream};
     PyObject *given[] = {NULL, NULL, Py_None, Py_None, Py_None, Py_False, Py_None, Py_None};
     if (parse_arguments("to", args, nargs, kwnames, keywords, (int)COUNT(keywords), 2, given) < 0)
         return NULL;
-    return cross((Entry){.name = "to"}, given[0], given + 1);
+    return cross(entry, given[0], given + 1);
+}
+
+static PyObject *to(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
+                    PyObject *kwnames) {
+    return to_target((Entry){.name = "to"}, args, nargs, kwnames);
+}
+
+/* For our own crossings, where it is known that nobody writes. */
+static PyObject *to_alias(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
+                          PyObject *kwnames) {
+    return to_target((Entry){.name = "to", .aliases = true}, args, nargs, kwnames);
 }
 
 /* Their keywords are the first of those of `to`. */
@@ -52,12 +64,12 @@ static PyObject *to_tensor(Entry entry, int keyword_count, PyObject *const *args
 
 static PyObject *from_dlpack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
                              PyObject *kwnames) {
-    return to_tensor((Entry){"from_dlpack", true, false}, 2, args, nargs, kwnames);
+    return to_tensor((Entry){"from_dlpack", true, false, false}, 2, args, nargs, kwnames);
 }
 
 static PyObject *asarray(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
                          PyObject *kwnames) {
-    return to_tensor((Entry){"asarray", true, true}, 3, args, nargs, kwnames);
+    return to_tensor((Entry){"asarray", true, true, false}, 3, args, nargs, kwnames);
 }
 
 static PyObject *or_null(PyObject *object) {
@@ -107,10 +119,11 @@ PyDoc_STRVAR(
     "to(x, target, *, copy=None, device=None, dtype=None, contiguous=False, writable=None, "
     "stream=None)\n--\n\n"
     "Give an array, or a container of arrays, to another framework.\n\n"
-    "Memory is shared wherever the target can take it as it is. Otherwise it is copied once, for\n"
-    "a reason that `explain` gives beforehand and `audit` logs.\n\n"
+    "Memory is shared wherever the target can take it as it is, and no write could reach an\n"
+    "immutable array. Otherwise it is copied once, for a reason that `explain` gives beforehand\n"
+    "and `audit` logs.\n\n"
     "target: a framework's name or module, or an example array (its framework and device).\n"
-    "copy: True always copies; False raises CopyRequiredError rather than copy.\n"
+    "copy: True always copies; False gives a plain alias, or raises CopyRequiredError.\n"
     "device, dtype: what the result is to have. Floats may round; overflow raises.\n"
     "contiguous: make the result row-major.\n"
     "writable: True makes the result safe to write to; False promises not to write.\n"
@@ -140,6 +153,7 @@ PyDoc_STRVAR(
 
 static PyMethodDef functions[] = {
     {"to", METHOD(to), METH_FASTCALL | METH_KEYWORDS, to_doc},
+    {"to_alias", METHOD(to_alias), METH_FASTCALL | METH_KEYWORDS, NULL},
     {"from_dlpack", METHOD(from_dlpack), METH_FASTCALL | METH_KEYWORDS, from_dlpack_doc},
     {"asarray", METHOD(asarray), METH_FASTCALL | METH_KEYWORDS, asarray_doc},
     {"cross_tree", cross_tree, METH_VARARGS, NULL},

@@ -4,6 +4,7 @@
 #include "core/tensor.h"
 #include "crossing/source.h"
 #include "protocols/capsules.h"
+#include "protocols/torch_storage.h"
 
 /* One array on its way through the loop. */
 typedef struct {
@@ -49,9 +50,9 @@ static PyObject *decision_of(Call *call, Leaf *leaf) {
     const Verdict *verdict = &leaf->verdict;
     if (!leaf->decision && call_as_python(call))
         leaf->decision = PyObject_CallFunction(
-            hooks.Decision, "ONIINNO", call->as_python, reading_of(leaf), verdict->reasons,
+            hooks.Decision, "ONIINNOO", call->as_python, reading_of(leaf), verdict->reasons,
             verdict->asked, dtype_object(verdict->dtype), device_object(verdict->device),
-            verdict->packed ? Py_True : Py_False);
+            verdict->packed ? Py_True : Py_False, verdict->is_guarded ? Py_True : Py_False);
     return leaf->decision;
 }
 
@@ -106,7 +107,8 @@ static PyObject *share(const Call *call, Leaf *leaf) {
         return NULL;
     Manager *manager = leaf->manager;
     leaf->manager = NULL;
-    return target_deliver(call->target, manager, leaf->verdict.device, call->request.writable);
+    int writable = leaf->verdict.is_promised ? 0 : call->request.writable;
+    return target_deliver(call->target, manager, leaf->verdict.device, writable);
 }
 
 static bool is_audited(void) {
@@ -124,7 +126,9 @@ static bool rounds_unasked(const Verdict *verdict) {
 /* Whether the copy engine can do it alone, from one piece of the CPU's memory to another. */
 static bool is_plain_copy(const Leaf *leaf) {
     uint32_t others = REASON_TARGET_COPIES | REASON_SOURCE_COPIES | REASON_CHUNKED;
-    return !(leaf->verdict.reasons & others) && !leaf->in_graph &&
+    bool separates =
+        leaf->manager->traits & TRAIT_COPY_ON_WRITE && leaf->verdict.reasons == REASON_IMMUTABLE;
+    return !(leaf->verdict.reasons & others) && !leaf->in_graph && !separates &&
            DESCRIPTION(leaf->manager)->device.device_type == kDLCPU &&
            leaf->verdict.device.device_type == kDLCPU;
 }
@@ -134,7 +138,7 @@ static PyObject *copy_plainly(Call *call, Leaf *leaf) {
     description.dtype = leaf->verdict.dtype;
     description.strides = NULL;
     Manager *copy = host_empty(&description, leaf->verdict.packed);
-    if (copy && host_copy(copy, leaf->manager) == COPY_DONE)
+    if (copy && host_copy(copy, leaf->manager, !call->request.has_dtype) == COPY_DONE)
         return target_deliver(call->target, copy, leaf->verdict.device, call->request.writable);
     if (copy)
         tell(hooks.overflow, call, leaf, NULL); /* which raises */
@@ -187,7 +191,8 @@ static PyObject *view_key(const Manager *manager) {
                          (Py_ssize_t)(2 * (size_t)tensor->ndim * sizeof(int64_t)));
 }
 
-/* A state_dict's tied weights are separate objects, and stay tied through a copy. Each entry holds
+/* A state_dict's tied weights are separate objects, and stay tied through a copy, now or
+ * on a later write. Each entry holds
  * its source too, so that the address is not reused. */
 static PyObject *copy_view_once(Loop *loop, Leaf *leaf) {
     if (!loop->copies && !(loop->copies = PyDict_New()))
@@ -195,8 +200,10 @@ static PyObject *copy_view_once(Loop *loop, Leaf *leaf) {
     PyObject *key = view_key(leaf->manager);
     PyObject *entry = key ? Py_XNewRef(PyDict_GetItemWithError(loop->copies, key)) : NULL;
     if (!entry && !PyErr_Occurred()) {
-        PyObject *result = carry_out(loop, leaf);
-        entry = result ? Py_BuildValue("NN", result, reading_of(leaf)) : NULL;
+        PyObject *result = carry_out(loop, leaf); /* which holds the source if it shares it */
+        entry = !result         ? NULL
+                : leaf->manager ? Py_BuildValue("NN", result, reading_of(leaf))
+                                : Py_BuildValue("(N)", result);
         if (entry && PyDict_SetItem(loop->copies, key, entry) < 0)
             Py_CLEAR(entry);
     }
@@ -206,13 +213,30 @@ static PyObject *copy_view_once(Loop *loop, Leaf *leaf) {
     return entry;
 }
 
+/* In place of a copy, a PyTorch source may leave the memory to an immutable target. */
+static int guard_source(const Loop *loop, Leaf *leaf) {
+    Verdict *verdict = &leaf->verdict;
+    if (verdict->reasons != REASON_IMMUTABLE ||
+        loop->call->target->constraints.read_only != READ_ONLY_ALWAYS)
+        return 0;
+    int guarded = torch_storage_guard_source(leaf->x, leaf->manager, loop->observer != NULL);
+    if (guarded == 1) {
+        verdict->reasons = 0;
+        verdict->is_guarded = true;
+    }
+    return guarded;
+}
+
 static PyObject *cross_array(Loop *loop, Leaf *leaf) {
     loop->arrays++;
-    if (decide(loop->call, leaf) < 0)
+    if (decide(loop->call, leaf) < 0 || guard_source(loop, leaf) < 0)
         return NULL;
     /* An object of an unknown library may put each of its values in one buffer as it is read. */
     bool is_known = leaf->place && (leaf->source->trusted || leaf->source->home != Py_None);
-    bool may_be_tied = is_known && leaf->verdict.reasons && !leaf->chunks && !leaf->in_graph &&
+    bool is_apart =
+        leaf->verdict.reasons || (leaf->verdict.is_guarded &&
+                                  loop->call->target->constraints.read_only == READ_ONLY_GUARDED);
+    bool may_be_tied = is_known && is_apart && !leaf->chunks && !leaf->in_graph &&
                        leaf->manager->size > 0 && !(leaf->manager->traits & TRAIT_PRODUCER_COPIED);
     return may_be_tied ? copy_view_once(loop, leaf) : carry_out(loop, leaf);
 }

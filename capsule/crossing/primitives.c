@@ -1,5 +1,6 @@
 #include "crossing/primitives.h"
 
+#include "crossing/source.h"
 #include "protocols/buffer.h"
 #include "protocols/capsules.h"
 #include "copy/hostcopy.h"
@@ -62,7 +63,8 @@ static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     Manager *to, *from;
-    if (!PyArg_ParseTuple(args, "O&O&", convert_manager, &to, convert_manager, &from))
+    int narrowing = 0;
+    if (!PyArg_ParseTuple(args, "O&O&|p", convert_manager, &to, convert_manager, &from, &narrowing))
         return NULL;
     const DLTensor *a = DESCRIPTION(to), *b = DESCRIPTION(from);
     if (a->ndim != b->ndim || memcmp(a->shape, b->shape, (size_t)a->ndim * sizeof *a->shape) ||
@@ -71,7 +73,7 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
         (to->traits | from->traits) & TRAIT_ABSENT)
         return PyErr_Format(PyExc_ValueError, "a copy needs host tensors of one shape, and a cast");
 
-    return PyLong_FromLong(host_copy(to, from));
+    return PyLong_FromLong(host_copy(to, from, narrowing));
 }
 
 static PyObject *can_cast(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -121,6 +123,11 @@ static PyObject *read_buffer(PyObject *Py_UNUSED(module), PyObject *object) {
 
 static PyObject *read_ndarray(PyObject *Py_UNUSED(module), PyObject *array) {
     Manager *manager = is_ndarray(array) ? import_ndarray(array) : NULL;
+    if (manager &&
+        (source_note_immutable(array, manager) < 0 || ndarray_keep_memory(manager) < 0)) {
+        manager_release(manager);
+        return NULL;
+    }
     return manager || PyErr_Occurred() ? tensor_new(manager) : Py_NewRef(Py_None);
 }
 

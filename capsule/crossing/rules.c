@@ -1,6 +1,7 @@
 #include "crossing/rules.h"
 
 #include "core/storage.h"
+#include "protocols/torch_storage.h"
 
 static bool contains(const KeySet *set, uint32_t key) {
     for (int i = 0; i < set->count; i++)
@@ -123,7 +124,7 @@ static bool is_aligned(const DLTensor *tensor, const Constraints *target) {
 static void check_layout(const Manager *manager, const Constraints *target, const Request *request,
                          Verdict *verdict) {
     const DLTensor *tensor = DESCRIPTION(manager);
-    LayoutRule rule = request->copy == 0 ? target->forced_layout : target->layout;
+    LayoutRule rule = target->layout;
     bool in_bytes = manager->traits & TRAIT_BYTE_STRIDES;
     bool negative =
         (rule >= LAYOUT_NON_NEGATIVE || request->contiguous) && layout_has_negative_stride(tensor);
@@ -144,14 +145,46 @@ static void check_layout(const Manager *manager, const Constraints *target, cons
         verdict->asked |= REASON_LAYOUT;
 }
 
-static void check_traits(const Manager *manager, const Constraints *target, const Request *request,
+/* A first write copies all that lies between the array's ends, and would leave a broadcast one as
+ * it is: with elements that change together. */
+static bool can_guard(const Manager *manager, const Constraints *target, DLDevice device) {
+    const DLTensor *tensor = DESCRIPTION(manager);
+    return target->read_only == READ_ONLY_GUARDED && device.device_type == kDLCPU &&
+           !layout_may_overlap(tensor, 1) &&
+           torch_storage_is_worth_guarding(layout_span(tensor) * dtype_itemsize(tensor->dtype),
+                                           manager);
+}
+
+/* Who may share with whom: no write, from either side, may reach an array that is read-only. */
+static void check_writes(const Manager *manager, const Constraints *target, const Request *request,
                          Verdict *verdict) {
     uint32_t traits = manager->traits;
+    bool is_immutable_target = target->read_only == READ_ONLY_ALWAYS;
+    if (traits & TRAIT_COPY_ON_WRITE && !is_immutable_target && !request->aliases) {
+        verdict->reasons |= REASON_IMMUTABLE; /* the source has to get memory of its own first */
+        return;
+    }
     if (request->writable == 1 && traits & TRAITS_READ_ONLY)
         verdict->asked |= REASON_READ_ONLY;
-    if (request->writable != 0 && traits & TRAIT_PROTECTED &&
-        target->read_only == READ_ONLY_IGNORED)
-        verdict->reasons |= REASON_READ_ONLY;
+    bool may_alias = request->aliases || request->copy == 0 || request->writable == 0 ||
+                     traits & TRAIT_PRODUCER_COPIED || manager->size == 0;
+    if (is_immutable_target && !may_alias && !(traits & TRAIT_IMMUTABLE))
+        verdict->reasons |= REASON_IMMUTABLE;
+    verdict->is_promised = is_immutable_target && request->copy == 0 && !request->aliases;
+    if (is_immutable_target || target->read_only == READ_ONLY_HONOURED ||
+        !(traits & TRAITS_READ_ONLY) || request->writable == 1)
+        return;
+    if (request->writable == 0 || (may_alias && !(traits & TRAIT_PROTECTED)))
+        verdict->is_promised = true;
+    else if (manager->size > 0 && can_guard(manager, target, verdict->device))
+        verdict->is_guarded = true;
+    else
+        verdict->reasons |=
+            (traits & TRAITS_READ_ONLY) == TRAIT_IMMUTABLE ? REASON_IMMUTABLE : REASON_READ_ONLY;
+}
+
+static void check_traits(const Manager *manager, const Constraints *target, Verdict *verdict) {
+    uint32_t traits = manager->traits;
     if (traits & TRAIT_SWAPPED)
         verdict->reasons |= REASON_BYTE_ORDER;
     if (traits & (TRAIT_CONJUGATED | TRAIT_NEGATED))
@@ -175,7 +208,8 @@ int rules_check(const Manager *manager, const Constraints *target, const Request
     if (check_dtype(tensor->dtype, target, request, verdict) < 0 ||
         check_device(tensor->device, target, request, verdict) < 0)
         return -1;
-    check_traits(manager, target, request, verdict);
+    check_writes(manager, target, request, verdict);
+    check_traits(manager, target, verdict);
     if (request->chunked) {
         verdict->reasons |= REASON_CHUNKED;
         verdict->asked |= request->contiguous ? REASON_CHUNKED : 0;
@@ -189,19 +223,23 @@ int rules_check(const Manager *manager, const Constraints *target, const Request
         (target->copies_scalars && tensor->ndim == 0))
         verdict->reasons |= REASON_TARGET_COPIES;
     verdict->reasons |= verdict->asked;
+    /* Any copy is safe from writes. Alignment, though, is a matter of luck. */
+    if (verdict->reasons & ~(uint32_t)(REASON_IMMUTABLE | REASON_ALIGNMENT))
+        verdict->reasons &= ~(uint32_t)REASON_IMMUTABLE;
     return 0;
 }
 
 void rules_conform(Manager *manager, const Constraints *target, DLDevice device, int writable) {
     DLTensor *tensor = DESCRIPTION(manager);
     tensor->device = choose_device(device, target); /* pinned memory is also the CPU's */
-    if (writable == 0 && !(manager->traits & TRAIT_PROTECTED))
-        manager->traits |= TRAIT_IMMUTABLE;
+    manager->traits &= ~(uint32_t)TRAIT_COPY_ON_WRITE;
+    if (writable == 0 && !(manager->traits & TRAITS_READ_ONLY))
+        manager->traits |= TRAIT_PROMISED;
     /* It will not write, and so may have a legacy capsule, which has no flag. */
     if (manager->traits & TRAIT_PROTECTED &&
         (target->read_only == READ_ONLY_ALWAYS ||
-         (target->read_only == READ_ONLY_IGNORED && writable == 0)))
-        manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_IMMUTABLE;
+         (target->read_only != READ_ONLY_HONOURED && writable == 0)))
+        manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_PROMISED;
     if (manager->size == 0)
         manager->traits &= ~(uint32_t)TRAIT_BYTE_STRIDES;
     if (target->layout <= LAYOUT_ANY)
@@ -218,10 +256,10 @@ void rules_conform(Manager *manager, const Constraints *target, DLDevice device,
 }
 
 int rules_init(PyObject *module) {
-    PyObject *reasons =
-        Py_BuildValue("(sssssssssssssss)", "requested", "negative_stride", "layout", "alignment",
-                      "read_only", "byte_order", "lazy_view", "dtype", "device", "chunked",
-                      "bit_packed", "target_copies", "source_copies", "format", "sharded");
+    PyObject *reasons = Py_BuildValue("(ssssssssssssssss)", "requested", "negative_stride",
+                                      "layout", "alignment", "read_only", "byte_order", "lazy_view",
+                                      "dtype", "device", "chunked", "bit_packed", "target_copies",
+                                      "source_copies", "immutable", "format", "sharded");
     int status = PyModule_AddObjectRef(module, "REASONS", reasons);
     Py_XDECREF(reasons);
     return status;

@@ -19,6 +19,7 @@ enum {
     REASON_BIT_PACKED = 1 << 10,
     REASON_TARGET_COPIES = 1 << 11,
     REASON_SOURCE_COPIES = 1 << 12,
+    REASON_IMMUTABLE = 1 << 13,
     /* "format" and "sharded" follow, which only Python gives. */
 };
 
@@ -33,6 +34,7 @@ typedef enum {
 typedef enum {
     READ_ONLY_HONOURED, /* it keeps the flag and refuses writes */
     READ_ONLY_IGNORED,  /* it would write */
+    READ_ONLY_GUARDED,  /* likewise, but on the CPU its arrays can be made copy-on-write */
     READ_ONLY_ALWAYS,   /* its arrays are immutable */
 } ReadOnlyRule;
 
@@ -55,7 +57,6 @@ typedef struct {
 
 typedef struct {
     LayoutRule layout;
-    LayoutRule forced_layout; /* what it takes under copy=False */
     CpuRule cpus;
     ReadOnlyRule read_only;
     PackingRule packing;
@@ -72,6 +73,7 @@ typedef struct {
 typedef struct {
     int copy, writable; /* -1 for None */
     bool contiguous, chunked, has_dtype, has_device;
+    bool aliases; /* nobody will write, so mutable and immutable arrays may share plainly */
     DLDataType dtype;
     DLDevice device; /* its index is -1 if none was named */
 } Request;
@@ -83,6 +85,8 @@ typedef struct {
     DLDataType dtype; /* what the result is */
     DLDevice device;
     bool packed;
+    bool is_guarded;  /* if it is shared, PyTorch's side is copy-on-write */
+    bool is_promised; /* it is a plain alias, as under writable=False */
 } Verdict;
 
 /* Fails only if Python, when it is asked, raises. */

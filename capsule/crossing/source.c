@@ -7,6 +7,7 @@
 #include "protocols/exchange.h"
 #include "protocols/ndarray.h"
 #include "protocols/pytorch.h"
+#include "protocols/torch_storage.h"
 #include "core/tensor.h"
 
 static PyTypeObject SourceType;
@@ -47,6 +48,33 @@ static bool is_on_host(const Manager *manager) {
     return device_is_host(DESCRIPTION(manager)->device);
 }
 
+static PyObject *producer_stream(const Source *source, PyObject *object, int device) {
+    if (source->stream_of != Py_None) {
+        PyObject *args[] = {object, PyLong_FromLong(device)};
+        PyObject *stream = args[1] ? PyObject_Vectorcall(source->stream_of, args, 2, NULL) : NULL;
+        Py_XDECREF(args[1]);
+        return stream;
+    }
+    CUstream handle;
+    return exchange_current_stream(source->table, device, &handle) < 0 ? NULL
+                                                                       : PyLong_FromVoidPtr(handle);
+}
+
+static bool is_new_on_cuda(const Manager *manager) {
+    return manager && manager->root == manager && device_is_cuda(DESCRIPTION(manager)->device) &&
+           cuda_is_present();
+}
+
+static int check_reuse(const Source *source, PyObject *object, Manager *manager, PyObject *stream) {
+    if (source->reuses_there == Py_None || !is_new_on_cuda(manager))
+        return 0;
+    PyObject *args[] = {object, stream};
+    PyObject *answer = PyObject_Vectorcall(source->reuses_there, args, 2, NULL);
+    int status = !answer ? -1 : answer == Py_True ? 0 : order_distrust_origin(manager);
+    Py_XDECREF(answer);
+    return status;
+}
+
 /* A caller's stream may be meant for a device that host memory is about to be copied to, so it is
  * looked at only for device memory. */
 static Manager *read_by_protocol(const Source *source, PyObject *object, const Consumer *consumer) {
@@ -67,19 +95,12 @@ static Manager *read_by_protocol(const Source *source, PyObject *object, const C
         manager = unless_failed(choice_note_export(&choice, manager, object), manager);
     }
     choice_clear(&choice);
-    return manager;
-}
-
-static PyObject *producer_stream(const Source *source, PyObject *object, int device) {
-    if (source->stream_of != Py_None) {
-        PyObject *args[] = {object, PyLong_FromLong(device)};
-        PyObject *stream = args[1] ? PyObject_Vectorcall(source->stream_of, args, 2, NULL) : NULL;
-        Py_XDECREF(args[1]);
-        return stream;
+    if (source->stream_of != Py_None && source->needs_stream && is_new_on_cuda(manager)) {
+        PyObject *origin = producer_stream(source, object, DESCRIPTION(manager)->device.device_id);
+        manager = unless_failed(origin ? consumer_note_origin(manager, origin) : -1, manager);
+        Py_XDECREF(origin);
     }
-    CUstream handle;
-    return exchange_current_stream(source->table, device, &handle) < 0 ? NULL
-                                                                       : PyLong_FromVoidPtr(handle);
+    return manager;
 }
 
 /* For a route that orders no streams. We can do that on CUDA; elsewhere it takes `__dlpack__`. */
@@ -91,6 +112,8 @@ static Manager *put_in_order(Manager *manager, const Source *source, PyObject *o
     if (device_is_cuda(device) && cuda_is_present()) {
         PyObject *stream = producer_stream(source, object, device.device_id);
         int status = stream ? consumer_follow(consumer, manager, stream) : -1;
+        if (status == 0)
+            status = check_reuse(source, object, manager, stream);
         Py_XDECREF(stream);
         return unless_failed(status, manager);
     }
@@ -163,9 +186,37 @@ static bool route_applies(const Source *source, PyObject *object) {
     return applies;
 }
 
+static bool has_read_only_buffer(PyObject *object) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(object, &buffer, PyBUF_RECORDS_RO) < 0)
+        return PyErr_Clear(), false;
+    PyBuffer_Release(&buffer);
+    return buffer.readonly;
+}
+
+/* Bytes, a read-only mapping and an immutable framework's array cannot change. The flag of an
+ * ndarray that owns its memory settles nothing: it can be set again, and older views ignore it. */
+int source_note_immutable(PyObject *owner, Manager *manager) {
+    if ((manager->traits & TRAITS_READ_ONLY) != TRAIT_PROTECTED)
+        return 0;
+    while ((owner = ndarray_owner(owner)) && PyMemoryView_Check(owner))
+        owner = PyMemoryView_GET_BASE(owner);
+    Source *source = owner ? source_for(owner) : NULL;
+    if (!source)
+        return owner ? -1 : 0;
+    const Target *home = source->home == Py_None ? NULL : (Target *)source->home;
+    if (PyBytes_Check(owner) || (home && home->constraints.read_only == READ_ONLY_ALWAYS) ||
+        (source->route == ROUTE_BUFFER && has_read_only_buffer(owner)))
+        manager->traits |= TRAIT_IMMUTABLE;
+    Py_DECREF(source);
+    return 0;
+}
+
 static Manager *finish_reading(const Source *source, PyObject *object, Manager *manager) {
     if (manager && source->immutable)
         manager->traits = (manager->traits & ~(uint32_t)TRAIT_PROTECTED) | TRAIT_IMMUTABLE;
+    else if (manager && (source->route == ROUTE_NDARRAY || source->route == ROUTE_BUFFER))
+        manager = unless_failed(source_note_immutable(object, manager), manager);
     /* Some capsules, such as onnxruntime's, leave it to the exporter to keep the memory alive. */
     if (manager && !source->trusted && manager->root == manager && !manager->producer &&
         manager->owner.kind == OWNER_FOREIGN)
@@ -182,8 +233,14 @@ Manager *source_read(const Source *source, PyObject *object, const Consumer *con
     return finish_reading(source, object, manager);
 }
 
-int source_keep(const Source *source, PyObject *object, const Manager *manager) {
-    if (source->keep == Py_None || manager->size == 0 || !is_on_host(manager))
+int source_keep(const Source *source, PyObject *object, Manager *manager) {
+    if (manager->size == 0 || torch_storage_is_on_loan(manager))
+        return 0;
+    if (source->route == ROUTE_NDARRAY)
+        return ndarray_keep_memory(manager);
+    if (!is_on_host(manager))
+        return torch_storage_pin(object, manager);
+    if (source->keep == Py_None)
         return 0;
     if (source->route == ROUTE_PYTORCH && pytorch_forbid_resizing(object, manager, source->helper))
         return 0;
@@ -193,25 +250,26 @@ int source_keep(const Source *source, PyObject *object, const Manager *manager) 
 }
 
 static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"role",         "route",    "table",    "helper",
-                               "when",         "kind_of",  "kinds",    "stream_of",
-                               "home",         "detached", "keep",     "immutable",
-                               "needs_stream", "trusted",  "declines", NULL};
+    static char *keywords[] = {"role",     "route", "table",     "helper",       "when",
+                               "kind_of",  "kinds", "stream_of", "reuses_there", "home",
+                               "detached", "keep",  "immutable", "needs_stream", "trusted",
+                               "declines", NULL};
     Source made = {.helper = Py_None,
                    .when = Py_None,
                    .kind_of = Py_None,
                    .kinds = Py_None,
                    .stream_of = Py_None,
+                   .reuses_there = Py_None,
                    .home = Py_None,
                    .detached = Py_None,
                    .keep = Py_None};
     int role = ROLE_ARRAY, route = ROUTE_PYTHON, immutable = 0, needs_stream = 0, trusted = 0,
         declines = 0;
     PyObject *table = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$iiOOOOOOOOOpppp", keywords, &role, &route,
-                                     &table, &made.helper, &made.when, &made.kind_of, &made.kinds,
-                                     &made.stream_of, &made.home, &made.detached, &made.keep,
-                                     &immutable, &needs_stream, &trusted, &declines))
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "|$iiOOOOOOOOOOpppp", keywords, &role, &route, &table, &made.helper,
+            &made.when, &made.kind_of, &made.kinds, &made.stream_of, &made.reuses_there, &made.home,
+            &made.detached, &made.keep, &immutable, &needs_stream, &trusted, &declines))
         return NULL;
     made.role = (Role)role;
     made.route = (Route)route;
@@ -252,8 +310,10 @@ static PyObject *read_object(PyObject *Py_UNUSED(module), PyObject *args) {
     Manager *manager = source ? source_read(source, x, &consumer) : NULL;
     if (!manager && insists && !PyErr_Occurred())
         manager = finish_reading(source, x, read_by_protocol(source, x, &consumer));
-    if (manager && keeps)
+    if (manager && keeps) {
+        manager->traits &= ~(uint32_t)TRAIT_COPY_ON_WRITE; /* it stays with the values read */
         manager = unless_failed(source_keep(source, x, manager), manager);
+    }
     Py_XDECREF(source);
     return manager || PyErr_Occurred() ? tensor_new(manager) : Py_NewRef(Py_None);
 }

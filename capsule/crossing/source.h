@@ -31,10 +31,11 @@ typedef struct {
     PyObject *helper;
     PyObject *when;            /* the route applies only while `when()` is True */
     PyObject *kind_of, *kinds; /* and only if `kind_of(object) in kinds` */
-    /* `(object, index) -> stream`, for a route that orders nothing itself: the CUDA stream of the
-     * object's pending work, in whose order its allocator also reuses memory. */
+    /* `(object, index) -> stream`: the CUDA stream that its library works on, and in whose order it
+     * reuses memory. A route that orders nothing itself takes the pending work to be there. */
     PyObject *stream_of;
-    PyObject *home; /* the Target that these objects belong to */
+    PyObject *reuses_there; /* `(object, stream) -> bool`, if the latter is not always so */
+    PyObject *home;         /* the Target that these objects belong to */
     PyObject
         *detached;  /* `(object) -> view` that autodiff does not follow, or None if it does not */
     PyObject *keep; /* `(object)`: stops it from freeing host memory that is being shared */
@@ -54,7 +55,10 @@ void source_forget(void);
 Manager *source_read(const Source *source, PyObject *object, const Consumer *consumer);
 
 /* Called before memory that was read from `object` is shared. Reading alone changes nothing. */
-int source_keep(const Source *source, PyObject *object, const Manager *manager);
+int source_keep(const Source *source, PyObject *object, Manager *manager);
+
+/* For an ndarray or a buffer that is read-only: notes if nothing else can write to it either. */
+int source_note_immutable(PyObject *object, Manager *manager);
 
 int source_init(PyObject *module);
 

@@ -4,6 +4,7 @@
 #include "cuda/order.h"
 #include "protocols/exchange.h"
 #include "protocols/ndarray.h"
+#include "protocols/torch_storage.h"
 #include "core/tensor.h"
 
 #define MAX_SHORTCUT_ARGUMENTS 8
@@ -50,7 +51,13 @@ PyObject *target_deliver(const Target *target, Manager *stolen, DLDevice place, 
     if (target->way == WAY_TABLE) {
         if (on_cpu)
             device->device_id = 0;
-        return deliver_by_table(target->table, stolen);
+        uint32_t traits = stolen->traits;
+        bool guards = target->constraints.read_only == READ_ONLY_GUARDED && on_cpu &&
+                      traits & TRAITS_READ_ONLY && writable != 0 && stolen->size > 0;
+        PyObject *result = deliver_by_table(target->table, stolen);
+        if (result && guards && torch_storage_guard_result(result, traits) < 0)
+            Py_CLEAR(result);
+        return result;
     }
     if (target->way == WAY_CAPSULE && !(on_cpu && device->device_id) &&
         (uint32_t)device->device_type == target->constraints.devices.keys[0])
@@ -71,24 +78,23 @@ static int convert_key_set(PyObject *keys, void *out) {
 }
 
 static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {
-        "layout",  "forced_layout", "cpus",    "read_only",      "packing",     "alignment",
-        "dtypes",  "copied_dtypes", "devices", "copies_scalars", "more_dtypes", "allows_64_bits",
-        "way",     "shortcut",      "receive", "current_stream", "framework",   "device_of",
-        "unplace", "spreads",       NULL};
+    static char *keywords[] = {"layout",         "cpus",        "read_only",      "packing",
+                               "alignment",      "dtypes",      "copied_dtypes",  "devices",
+                               "copies_scalars", "more_dtypes", "allows_64_bits", "way",
+                               "shortcut",       "receive",     "current_stream", "framework",
+                               "device_of",      "unplace",     "spreads",        NULL};
     Target made = {0};
     Constraints *rules = &made.constraints;
-    int layout, forced_layout, cpus, read_only, packing, copies_scalars, way, spreads;
+    int layout, cpus, read_only, packing, copies_scalars, way, spreads;
     long long alignment;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "iiiiiLO&O&O&pOOiOOOOOOp", keywords, &layout, &forced_layout, &cpus,
-            &read_only, &packing, &alignment, convert_key_set, &rules->dtypes, convert_key_set,
-            &rules->copied_dtypes, convert_key_set, &rules->devices, &copies_scalars,
-            &rules->more_dtypes, &rules->allows_64_bits, &way, &made.shortcut, &made.receive,
-            &made.streams.current, &made.framework, &made.device_of, &made.unplace, &spreads))
+            args, kwargs, "iiiiLO&O&O&pOOiOOOOOOp", keywords, &layout, &cpus, &read_only, &packing,
+            &alignment, convert_key_set, &rules->dtypes, convert_key_set, &rules->copied_dtypes,
+            convert_key_set, &rules->devices, &copies_scalars, &rules->more_dtypes,
+            &rules->allows_64_bits, &way, &made.shortcut, &made.receive, &made.streams.current,
+            &made.framework, &made.device_of, &made.unplace, &spreads))
         return NULL;
     rules->layout = (LayoutRule)layout;
-    rules->forced_layout = (LayoutRule)forced_layout;
     rules->cpus = (CpuRule)cpus;
     rules->read_only = (ReadOnlyRule)read_only;
     rules->packing = (PackingRule)packing;

@@ -30,8 +30,9 @@ typedef struct {
 
 extern PyTypeObject TargetType;
 
-/* The target's array on `device`, for a tensor that the rules allow it to share. Steals the
- * manager, also on failure. */
+/* The target's array on `device`, for a tensor that the rules allow it to share. Read-only
+ * memory is guarded if the target can be, unless `writable` is 0. Steals the manager, also on
+ * failure. */
 PyObject *target_deliver(const Target *target, Manager *stolen, DLDevice device, int writable);
 
 /* Converter for "O&": a Target to the `finder` of a Consumer. */

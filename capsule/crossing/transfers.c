@@ -101,6 +101,19 @@ static PyObject *hand_over(PyObject *Py_UNUSED(module), PyObject *args) {
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+/* A framework has queued work on its stream that reads the tensor. */
+static PyObject *after_work(PyObject *Py_UNUSED(module), PyObject *args) {
+    Manager *manager;
+    Consumer worker = {0};
+    StreamChoice choice;
+    if (!PyArg_ParseTuple(args, "O&O", convert_manager, &manager, &worker.stream) ||
+        choose_work_stream(&worker, DESCRIPTION(manager)->device.device_id, &choice) < 0)
+        return NULL;
+    int status = order_after_work(manager, &choice.stream);
+    choice_clear(&choice);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *wait_for(PyObject *Py_UNUSED(module), PyObject *tensor) {
     Manager *manager;
     if (!convert_manager(tensor, &manager) || order_wait(manager) < 0)
@@ -119,6 +132,7 @@ static PyMethodDef functions[] = {
     {"cuda_empty", cuda_empty, METH_VARARGS, NULL},
     {"cuda_transfer", cuda_transfer, METH_VARARGS, NULL},
     {"hand_over", hand_over, METH_VARARGS, NULL},
+    {"after_work", after_work, METH_VARARGS, NULL},
     {"wait_for", wait_for, METH_O, NULL},
     {"lose_track", lose_track, METH_O, NULL},
     {0},

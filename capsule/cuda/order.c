@@ -179,12 +179,47 @@ int order_import(Manager *manager, const Stream *from, const Stream *to) {
     return join_and_use(order, from, to);
 }
 
+int order_set_origin(Manager *manager, const Stream *origin) {
+    Order *order = record_of(manager, origin, false);
+    if (order && !order->origin.handle)
+        keep(&order->origin, origin);
+    return order ? 0 : -1;
+}
+
+int order_distrust_origin(Manager *manager) {
+    Stream usual = default_stream(manager);
+    Order *order = record_of(manager, &usual, manager->from_default_stream);
+    if (order)
+        order->left_origin = true;
+    return order ? 0 : -1;
+}
+
+bool order_leave_to_origin(const Order *order) {
+    const Stream *origin = &order->origin;
+    return !order->unwatched_devices && stream_is_lasting(origin) && stream_is_in_reach(origin) &&
+           stream_capture_state(origin) == NOT_CAPTURED &&
+           wait_for_all((Waiters){origin, NULL}, order, NULL) == CUDA_SUCCESS;
+}
+
 int order_hand_over(Manager *manager, const Stream *stream) {
     Stream usual = default_stream(manager);
     if (!manager->root->order && manager->root->from_default_stream && stream_equal(stream, &usual))
         return cuda_is_forked() ? cuda_open(stream->device) : 0;
     Order *order = record_of(manager, stream, true);
     return order ? join_and_use(order, NULL, stream) : -1;
+}
+
+bool order_is_captured(const Manager *manager) {
+    const Order *order = manager->root->order;
+    bool is_captured = false;
+    if (!order || cuda_is_forked())
+        return false;
+    LOCK();
+    for (int i = 0; i < order->user_count && !is_captured; i++)
+        is_captured = order->users[i].handle != CU_STREAM_LEGACY &&
+                      stream_capture_state(&order->users[i]) == CAPTURED;
+    UNLOCK();
+    return is_captured;
 }
 
 int order_lose_track(Manager *manager) {

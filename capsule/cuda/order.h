@@ -34,8 +34,21 @@ typedef struct Order {
  * null where the producer has itself made `to` wait. */
 int order_import(Manager *manager, const Stream *from, const Stream *to);
 
+/* For memory that was just imported. The first is for a producer that ordered the export itself,
+ * and works on `origin`. The second is for one that may hand the memory out again on another stream
+ * than the one it works on now. */
+int order_set_origin(Manager *manager, const Stream *origin);
+int order_distrust_origin(Manager *manager);
+
+/* Makes the origin's stream wait for all pending work, after which the memory can be released at
+ * once. False if that cannot be done now. Needs no GIL. */
+bool order_leave_to_origin(const Order *order);
+
 /* Makes the stream wait for the pending work, and notes that the memory is now in use there. */
 int order_hand_over(Manager *manager, const Stream *stream);
+
+/* Whether the memory is in use on a stream that is being captured into a graph. */
+bool order_is_captured(const Manager *manager);
 
 /* Notes that the memory goes to a library that does not say which streams it uses. */
 int order_lose_track(Manager *manager);

@@ -199,7 +199,7 @@ static bool defers_release(Manager *root) {
     }
     if (!Py_IsInitialized())
         return true;
-    if (can_go_at_once(order))
+    if (can_go_at_once(order) || (root->origin_waits && order_leave_to_origin(order)))
         return false;
     order->frees_on_origin = false;
     if (order->last.handle)

@@ -111,19 +111,39 @@ int choice_note_export(const StreamChoice *choice, Manager *manager, PyObject *p
     return 0;
 }
 
+/* The default stream cannot wait for work that goes into a graph. So for a consumer that names no
+ * stream, such memory stays on the one that is being captured. */
+static bool is_captured(const Stream *stream) {
+    return stream->handle && stream->handle != CU_STREAM_LEGACY &&
+           stream_capture_state(stream) == CAPTURED;
+}
+
 int consumer_follow(const Consumer *consumer, Manager *manager, PyObject *producer_stream) {
     DLDevice device = DESCRIPTION(manager)->device;
     if (!we_order(device))
         return consumer_hand_over(consumer, manager);
     StreamChoice from = {0}, to = {0};
     int status = -1;
-    if (take(producer_stream, device, &from) == 0 &&
-        consumer_choose_stream(consumer, device, &to) == 0)
+    if (take(producer_stream, device, &from) == 0 && cuda_open(from.stream.device) == 0 &&
+        consumer_choose_stream(consumer, device, &to) == 0) {
+        bool stays = to.argument == Py_None && is_captured(&from.stream);
         status = from.stream.handle && to.stream.handle
-                     ? order_import(manager, &from.stream, &to.stream)
+                     ? order_import(manager, &from.stream, stays ? &from.stream : &to.stream)
                      : 0;
+    }
     choice_clear(&from);
     choice_clear(&to);
+    return status;
+}
+
+int consumer_note_origin(Manager *manager, PyObject *producer_stream) {
+    StreamChoice origin = {0};
+    if (producer_stream == Py_None)
+        return 0;
+    int status = take(producer_stream, DESCRIPTION(manager)->device, &origin);
+    if (status == 0 && (status = order_set_origin(manager, &origin.stream)) == 0)
+        manager->origin_waits = true;
+    choice_clear(&origin);
     return status;
 }
 
@@ -136,7 +156,8 @@ int consumer_hand_over(const Consumer *consumer, Manager *manager) {
         return -1;
     int status = 0;
     if (we_order(device)) {
-        status = choice.stream.handle ? order_hand_over(manager, &choice.stream) : 0;
+        bool stays = choice.argument == Py_None && order_is_captured(manager);
+        status = choice.stream.handle && !stays ? order_hand_over(manager, &choice.stream) : 0;
     } else if (manager->root->ask_producer) {
         /* Only the producer can order its own work, so it is asked to export once more. */
         Manager *again = import_protocol(manager->root->producer, choice.argument, Py_None);

@@ -34,6 +34,9 @@ int choice_note_export(const StreamChoice *choice, Manager *manager, PyObject *p
 /* CUDA memory that came with no ordering, and whose producer works on `producer_stream`. */
 int consumer_follow(const Consumer *consumer, Manager *manager, PyObject *producer_stream);
 
+/* CUDA memory that its producer has ordered, and will reuse in the order of `producer_stream`. */
+int consumer_note_origin(Manager *manager, PyObject *producer_stream);
+
 /* Makes the consumer's stream wait for the work that is pending on the tensor. */
 int consumer_hand_over(const Consumer *consumer, Manager *manager);
 

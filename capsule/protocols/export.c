@@ -44,6 +44,16 @@ static int parse_max_version(PyObject *max_version) {
     return -1;
 }
 
+/* PyTorch aborts the process on a negative stride. The protocol has no way for it to say so, and
+ * others take such strides, so the calling module is asked for its name. */
+static bool would_abort(PyObject *tensor) {
+    PyObject *globals =
+        layout_has_negative_stride(DESCRIPTION(MANAGER(tensor))) ? PyEval_GetGlobals() : NULL;
+    PyObject *name = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
+    return name && PyUnicode_Check(name) &&
+           PyUnicode_CompareWithASCIIString(name, "torch.utils.dlpack") == 0;
+}
+
 static PyObject *dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
                         PyObject *kwnames) {
     enum { STREAM, MAX_VERSION, DL_DEVICE, COPY };
@@ -58,6 +68,10 @@ static PyObject *dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
         return NULL;
 
     bool as_it_is = copy != 1 && device_equal(wanted, here);
+    if (as_it_is && would_abort(self))
+        return PyErr_Format(hooks.ExchangeError,
+                            "cannot give this tensor to torch.from_dlpack: it has a negative "
+                            "stride, and PyTorch has none. Use dl.to(t, 'torch'), which copies.");
     PyObject *tensor =
         as_it_is ? Py_NewRef(self)
                  : PyObject_CallFunction(hooks.export_copy, "O(ii)O", self, wanted.device_type,

@@ -86,17 +86,38 @@ static void destroy_base(PyObject *capsule) {
     managed->deleter(managed);
 }
 
+PyObject *ndarray_owner(PyObject *array) {
+    while (array && PyArray_Check(array) &&
+           !PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA))
+        array = PyArray_BASE((PyArrayObject *)array);
+    return array;
+}
+
 /* The manager (borrowed) that keeps this array's memory alive, if the array came from us. */
 static Manager *manager_under(PyObject *array) {
-    while (PyArray_Check(array)) {
-        if (PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA))
-            return NULL;
-        if (!(array = PyArray_BASE((PyArrayObject *)array)))
-            return NULL;
-    }
-    if (!PyCapsule_CheckExact(array) || PyCapsule_GetDestructor(array) != destroy_base)
+    PyObject *base = ndarray_owner(array);
+    if (!base || !PyCapsule_CheckExact(base) || PyCapsule_GetDestructor(base) != destroy_base)
         return NULL;
-    return manager_behind_versioned(PyCapsule_GetPointer(array, BASE_NAME));
+    return manager_behind_versioned(PyCapsule_GetPointer(base, BASE_NAME));
+}
+
+/* Holding an array does not hold its memory. But NumPy resizes no array that has a weak reference,
+ * and a mapping cannot be closed while its buffer is out. */
+int ndarray_keep_memory(Manager *manager) {
+    PyObject *array = manager->root == manager ? manager_owning_object(manager) : NULL;
+    PyObject *owner = array ? ndarray_owner(array) : NULL;
+    if (owner && PyArray_Check(owner))
+        manager->producer = PyWeakref_NewRef(owner, NULL);
+    else if (owner && PyObject_CheckBuffer(owner))
+        manager->producer = PyMemoryView_FromObject(owner);
+    else
+        return 0;
+    if (manager->producer || PyErr_ExceptionMatches(PyExc_MemoryError))
+        return manager->producer ? 0 : -1;
+    if (PyErr_ExceptionMatches(PyExc_ValueError))
+        return blame_producer(array), -1; /* it has been closed already */
+    PyErr_Clear();                        /* its type has a buffer, but not for this data */
+    return 0;
 }
 
 Manager *import_ndarray(PyObject *object) {
@@ -129,10 +150,12 @@ Manager *import_ndarray(PyObject *object) {
     if (!manager)
         return NULL;
     Manager *ours = manager_under(object);
-    if (ours)
+    if (ours) {
         manager_share_root(manager, ours);
-    else
+        manager->traits |= ours->traits & TRAIT_IMMUTABLE;
+    } else {
         manager_own_object(manager, object);
+    }
     return manager;
 }
 

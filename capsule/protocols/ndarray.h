@@ -7,6 +7,13 @@
 /* `array` must be an ndarray. Null with no exception means that DLPack has no such dtype. */
 Manager *import_ndarray(PyObject *array);
 
+/* The array that owns this one's memory, or else the object that lends it; or null. Borrowed. Any
+ * other object, or null, is given back. */
+PyObject *ndarray_owner(PyObject *array);
+
+/* For a manager that was just imported: stops the array's owner from freeing the memory. */
+int ndarray_keep_memory(Manager *manager);
+
 /* An ndarray that takes over the manager, also on failure. The memory must be the host's. */
 PyObject *export_ndarray(Manager *stolen);
 

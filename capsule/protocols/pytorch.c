@@ -1,5 +1,7 @@
 #include "protocols/pytorch.h"
 
+#include "protocols/torch_storage.h"
+
 enum {
     REQUIRES_GRAD,
     DTYPE,
@@ -56,6 +58,10 @@ static bool may_be_dual(PyObject *calls) {
     return !level || PyLong_AsLong(level) >= 0;
 }
 
+static bool is_plain_value(PyObject *tensor, PyObject *calls) {
+    return is(get(CALL(REQUIRES_GRAD), tensor), Py_False) == 1 && !may_be_dual(calls);
+}
+
 /* The tensor's traits, or -1 if it is not for this route. */
 static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
     if (dtype.code == kDLInt || dtype.code == kDLUInt) {
@@ -63,7 +69,7 @@ static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
         if (dtype.bits == 8 &&
             is(get(CALL(DTYPE), tensor), CALL(dtype.code == kDLInt ? INT8 : UINT8)) != 1)
             return -1;
-    } else if (is(get(CALL(REQUIRES_GRAD), tensor), Py_False) != 1 || may_be_dual(calls)) {
+    } else if (!is_plain_value(tensor, calls)) {
         return -1;
     }
     int negated = ask(CALL(IS_NEG), tensor);
@@ -77,9 +83,7 @@ static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
  * `resize_` that fails has already changed the shape. */
 static bool lies_within(const Manager *manager, PyObject *storage, PyObject *calls) {
     const DLTensor *tensor = DESCRIPTION(manager);
-    int64_t reach = 1;
-    for (int axis = 0; axis < tensor->ndim; axis++)
-        reach += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    int64_t reach = layout_span(tensor);
     Py_ssize_t nbytes = PyObject_Length(storage);
     PyObject *address = nbytes > 0 ? call(CALL(START), storage) : NULL;
     size_t start = address ? PyLong_AsSize_t(address) : (size_t)-1;
@@ -89,8 +93,9 @@ static bool lies_within(const Manager *manager, PyObject *storage, PyObject *cal
                (uint64_t)nbytes;
 }
 
-/* `resize_` would free the memory under us. PyTorch's one way to forbid it is `Tensor.numpy()`,
- * which marks the storage for good, so only a storage's first crossing pays for the call. */
+/* Without a loan, `resize_` would free the memory under us. PyTorch's one way to forbid it is
+ * `Tensor.numpy()`, which marks the storage for good, so only its first crossing pays for the call.
+ */
 bool pytorch_forbid_resizing(PyObject *tensor, const Manager *manager, PyObject *calls) {
     PyObject *storage = manager_owning_object(manager);
     int resizable = storage ? ask(CALL(RESIZABLE), storage) : -1;
@@ -100,7 +105,8 @@ bool pytorch_forbid_resizing(PyObject *tensor, const Manager *manager, PyObject 
     return done;
 }
 
-Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
+/* By public calls alone. The manager owns the storage object. */
+static Manager *hold_storage(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
     DLTensor description;
     if (table->dltensor_from_py_object_no_sync(tensor, &description) != 0)
         return NULL;
@@ -120,4 +126,15 @@ Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObje
     }
     Py_XDECREF(storage);
     return manager;
+}
+
+Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
+    bool has_autograd;
+    Manager *manager = torch_storage_borrow(tensor, &has_autograd);
+    if (!manager)
+        return PyErr_Occurred() ? NULL : hold_storage(tensor, table, calls);
+    if (!has_autograd || is_plain_value(tensor, calls))
+        return manager;
+    manager_release(manager);
+    return NULL;
 }

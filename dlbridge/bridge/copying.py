@@ -26,12 +26,15 @@ def range_error(
     source: Tensor, dtype: dtypes.DType, narrowing: bool = False, subject: str = ""
 ) -> RangeError:
     values = _capsule.as_ndarray(host_copy(source, source.dtype))
-    if source.dtype.code not in (dtypes.INT, dtypes.UINT):
+    if dtype.code in (dtypes.FLOAT, dtypes.COMPLEX):  # which hold infinity and NaN as they are
+        values = np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values
+        values = values[np.isfinite(values)]
+    elif source.dtype.code not in (dtypes.INT, dtypes.UINT):
         with np.errstate(invalid="ignore"):
             values = values.real.astype(np.float64)
     advice = "Clip them first, or choose a wider dtype"
     if narrowing:
-        advice = "JAX has 64-bit integers only after jax.config.update('jax_enable_x64', True)"
+        advice = "JAX has 64-bit numbers only after jax.config.update('jax_enable_x64', True)"
     return RangeError(
         f"cannot cast {subject or summary(source.dtype, source.shape)} to {dtype}: its values "
         f"run from {values.min()} to {values.max()}, and do not fit. {advice}."
@@ -41,7 +44,7 @@ def range_error(
 def fill(destination: Tensor, source: Tensor | Chunks, narrowing: bool = False) -> None:
     """Copies host memory. Chunks need a row-major destination."""
     if isinstance(source, Tensor):
-        if _capsule.copy(destination, source) == _capsule.COPY_OVERFLOW:
+        if _capsule.copy(destination, source, narrowing) == _capsule.COPY_OVERFLOW:
             raise range_error(source, destination.dtype, narrowing)
         return
     key, traits, done = destination.dtype._key, destination._traits, 0

@@ -20,7 +20,9 @@ from dlbridge.streams import current_device
 from dlbridge.tensors import summary
 
 BIT = {name: 1 << place for place, name in enumerate(_capsule.REASONS)}
-PLACEMENT = BIT["negative_stride"] | BIT["layout"] | BIT["alignment"] | BIT["read_only"]
+PLACEMENT = sum(
+    BIT[n] for n in ("negative_stride", "layout", "alignment", "read_only", "immutable")
+)
 """The reasons that any copy removes."""
 
 _WHY = {
@@ -37,6 +39,7 @@ _WHY = {
     "bit_packed": "one side packs several elements into a byte and the other does not",
     "target_copies": "{target} takes such data only by copying it",
     "source_copies": "its own library gives it out only as a copy",
+    "immutable": "the source is immutable, and {target} could write to it",
 }
 _WHY_ASKED = {
     "layout": "the strides are not those that contiguous= or writable= asks for",
@@ -56,6 +59,8 @@ class Request(NamedTuple):
     contiguous: bool = False
     writable: bool | None = None
     stream: Any = None
+    aliases: bool = False
+    """For our own crossings, where nobody writes: mutable and immutable arrays share plainly."""
 
     def asks_for_copy(self) -> bool:
         """Whether a keyword other than `device` and `dtype` may, of the target's own array."""
@@ -79,6 +84,8 @@ class Decision(NamedTuple):
     dtype: DType
     device: Device
     packed: bool
+    is_guarded: bool
+    """Whether PyTorch's side is copy-on-write, if the memory is shared."""
     note: tuple[str, str] | None = None
     """For a part of a composite array that has to be made: the reason, and why in words."""
 
@@ -99,6 +106,13 @@ class Decision(NamedTuple):
         return tuple(name for name, bit in BIT.items() if causes & bit)
 
     @property
+    def unshares(self) -> bool:
+        """Whether the copy is the one that a copy-on-write source has put off."""
+        is_put_off = self.source._traits & _capsule.TRAIT_COPY_ON_WRITE
+        is_only_reason = self.causes == BIT["immutable"]
+        return bool(is_put_off and is_only_reason and self.request.framework.read_only != "always")
+
+    @property
     def nbytes(self) -> int:
         """The size of the copy, if there is one."""
         bits = 1 if self.dtype.name == "bool" else self.dtype.bits * self.dtype.lanes
@@ -116,6 +130,10 @@ class Decision(NamedTuple):
             texts["target_copies"] = texts["source_copies"]
         if self.causes & BIT["layout"] and framework.layout_fault and not self.asked:
             texts["layout"] = framework.layout_fault
+        if self.unshares:
+            texts["immutable"] = "the tensor is copy-on-write, and needs memory of its own first"
+        elif framework.read_only == "always":
+            texts["immutable"] = "{target}'s arrays are immutable, and the source could change"
         texts.update([self.note] if self.note else [])
         return "; ".join(texts[name] for name in self.reasons).format(
             target=framework.title,
@@ -130,7 +148,7 @@ class Decision(NamedTuple):
         strided = self.causes & (BIT["layout"] | BIT["negative_stride"])
         strides = f" (strides {', '.join(map(str, self.source.strides))})" if strided else ""
         promise = ""
-        if self.reasons == ("read_only",) and not self.asked:
+        if self.reasons in (("read_only",), ("immutable",)) and not (self.asked or self.unshares):
             promise = " Or promise not to write, with writable=False."
         return CopyRequiredError(
             f"cannot share {self.subject}{strides} with {self.request.framework.name}: "

@@ -8,9 +8,14 @@ from dlbridge import _capsule, dtypes
 from dlbridge.bridge import transfers
 from dlbridge.bridge.copying import fill, host_copy, may_overflow, range_error
 from dlbridge.bridge.decisions import BIT, PLACEMENT, Decision, decide
-from dlbridge.devices import CUDA_HOST, is_host
+from dlbridge.devices import CUDA, CUDA_HOST, is_host
+from dlbridge.frameworks import framework_of
 
 _ANY_COPY = BIT["requested"] | BIT["target_copies"] | BIT["source_copies"]
+_ANY_COPY_ON_DEVICE = BIT["requested"] | BIT["immutable"]
+_ADOPTED_FROM = 2**24
+"""A copy of ours that is this large moves on into the target's own memory. Smaller ones fit beside
+what that has reserved, and are spared the second pass."""
 
 
 def _target_copies(decision: Decision) -> bool:
@@ -55,8 +60,16 @@ def make_copy(x: Any, decision: Decision) -> Any:
     """The copy that the core cannot make by itself. `x` is the source, or None."""
     request = decision.request
     framework = request.framework
+    if decision.unshares and (own := framework_of(type(x))) and own.unshare:
+        own.unshare(x)
+        return _capsule.cross_tree(x, request)[0]
     if not is_host(decision.device) and not (_target_copies(decision) and framework.from_numpy):
+        adopt = framework.adopt if decision.device._pair[0] == CUDA and decision.reasons else None
+        if adopt and not decision.causes & ~_ANY_COPY_ON_DEVICE:
+            return adopt(decision.source)
         result = transfers.to_device(x, decision.reading, decision)
+        if adopt and result.nbytes >= _ADOPTED_FROM:
+            return adopt(result)
         return _capsule.deliver(result, framework.core, result.device._pair, request.writable)
     if not is_host(decision.source.device):
         fetched = transfers.to_host(x, decision.source, decision)

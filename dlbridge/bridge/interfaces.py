@@ -111,7 +111,9 @@ def _cuda_interface(tensor: Tensor) -> dict[str, Any]:
         raise AttributeError(f"__cuda_array_interface__ cannot describe {tensor.dtype}.")
     # The reader should wait for the stream that we name, but torch.as_tensor does not. So every
     # stream that it may be about to use waits too.
-    for stream in (LEGACY_DEFAULT, *in_use(tensor.device.index)):
+    index = tensor.device.index
+    captured = [each for each in in_use(index) if _capsule.cuda_is_captured(index, each.handle)]
+    for stream in captured or (LEGACY_DEFAULT, *in_use(index)):
         tensor.__dlpack__(stream=stream, max_version=(1, 0))
     return {
         "version": 3,
@@ -119,7 +121,7 @@ def _cuda_interface(tensor: Tensor) -> dict[str, Any]:
         "typestr": tensor.dtype.dtype.str,
         "strides": tuple(stride * tensor.dtype.itemsize for stride in tensor.strides),
         "data": (tensor.data_ptr if tensor.size else 0, tensor.readonly),
-        "stream": LEGACY_DEFAULT,
+        "stream": captured[0].handle if captured else LEGACY_DEFAULT,
     }
 
 

@@ -9,11 +9,6 @@ from dlbridge import _capsule
 from dlbridge.bridge.decisions import Decision, make_request
 from dlbridge.bridge.reading import not_an_array
 
-_DUTY = (
-    "Do not write to the shared memory, through either side: {who} counts on it never changing. "
-    "For memory of your own, pass copy=True, or writable=True for a result to write to."
-)
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -34,21 +29,10 @@ class Plan:
 def _line(decision: Decision, path: str) -> str:
     start = f"{path} {decision.subject} to {decision.request.framework.name}".lstrip()
     if not decision.reasons:
-        return f"{start}: shared"
+        return f"{start}: shared{', copy-on-write' * decision.is_guarded}"
     line = f"{start}: one copy of {decision.nbytes:,} bytes ({', '.join(decision.reasons)})"
     forbidden = ", which copy=False forbids" if decision.request.copy is False else ""
     return f"{line}{forbidden}: {decision.why()}"
-
-
-def _duty(decision: Decision) -> str | None:
-    framework = decision.request.framework
-    if decision.causes or 0 in decision.shape:
-        return None
-    if framework.read_only == "always":
-        return _DUTY.format(who=framework.title)
-    if decision.source._traits & _capsule.TRAIT_IMMUTABLE:
-        return _DUTY.format(who="the source's framework")
-    return None
 
 
 def explain(
@@ -73,11 +57,18 @@ def explain(
     float32[4, 6] to torch: one copy of 96 bytes (negative_stride): PyTorch has no negative strides
     """
     request = make_request(target, copy, device, dtype, contiguous, writable, stream)
-    seen: list[tuple[Decision, str]] = []
-    if not _capsule.cross_tree(x, request, lambda *entry: seen.append(entry))[1]:
+    found: set[str] = set()
+    sizes: list[int] = []
+    lines: list[str] = []
+
+    def note(decision: Decision, path: str) -> None:
+        # To keep the decision would be to hold the memory, which has a bearing on the next one.
+        found.update(decision.reasons)
+        sizes.append(decision.nbytes)
+        lines.append(_line(decision, path))
+
+    if not _capsule.cross_tree(x, request, note)[1]:
         raise not_an_array("explain", x)
-    decisions = [decision for decision, _ in seen]
-    reasons = tuple(r for r in _capsule.REASONS if any(r in d.reasons for d in decisions))
-    lines = [_line(*entry) for entry in seen] or [f"already in {request.framework.name}: shared"]
-    lines += dict.fromkeys(filter(None, map(_duty, decisions)))
-    return Plan(not reasons, reasons, sum(d.nbytes for d in decisions), "\n".join(lines))
+    reasons = tuple(reason for reason in _capsule.REASONS if reason in found)
+    text = "\n".join(lines) or f"already in {request.framework.name}: shared"
+    return Plan(not reasons, reasons, sum(sizes), text)

@@ -97,16 +97,25 @@ def fetch(source: Tensor, consumer: Consumer) -> Tensor:
     return _capsule.describe(address, source.shape, source.strides, key, (CPU, 0), traits, raw)
 
 
-def _check_range(framework: Framework, array: Any, source: Tensor, dtype: DType) -> None:
+def _check_range(
+    framework: Framework, array: Any, source: Tensor, dtype: DType, narrowing: bool
+) -> None:
     """A device's casts wrap around, so the extremes are fetched and cast by the copy engine."""
-    if not may_overflow(source.dtype, dtype) or not source.size:
+    is_float = dtype.code in (dtypes.FLOAT, dtypes.COMPLEX)
+    if narrowing and is_float and source.size:
+        if framework.largest_finite is None:
+            framework, array = framework_named("cupy"), _in_cupy(source, writable=False)
+        assert framework.largest_finite is not None
+        ends = _capsule.from_dlpack(framework.largest_finite(array), device="cpu")
+    elif not may_overflow(source.dtype, dtype) or not source.size:
         return
-    if framework.extremes is not None:
+    elif framework.extremes is not None:
         ends = _capsule.from_dlpack(framework.extremes(array), device="cpu")
     else:
         ends = _capsule.from_dlpack(np.array([array.min().item(), array.max().item()]))
-    if _capsule.copy(_capsule.empty((2,), dtype._key), ends) == _capsule.COPY_OVERFLOW:
-        raise range_error(ends, dtype, subject=summary(source.dtype, source.shape))
+    cast = _capsule.empty(ends.shape, dtype._key)
+    if _capsule.copy(cast, ends, narrowing) == _capsule.COPY_OVERFLOW:
+        raise range_error(ends, dtype, narrowing, summary(source.dtype, source.shape))
 
 
 def _in_cupy(tensor: Tensor, writable: bool | None) -> Any:
@@ -139,13 +148,18 @@ def _converted(
 
 
 def as_block(
-    x: Any, source: Tensor, dtype: DType, consumer: Consumer, device: Device | None = None
+    x: Any,
+    source: Tensor,
+    dtype: DType,
+    consumer: Consumer,
+    device: Device | None = None,
+    narrowing: bool = False,
 ) -> Tensor:
     """A row-major copy of a device's tensor, made by a framework's kernels."""
     framework, array = _converter(x, source, dtype)
     try:
         with auditing.paused():
-            _check_range(framework, array, source, dtype)
+            _check_range(framework, array, source, dtype, narrowing)
         return _converted(framework, array, dtype, device or source.device, consumer)
     except BridgeError:
         raise
@@ -198,25 +212,26 @@ def to_device(x: Any, reading: Tensor | Chunks, decision: Decision) -> Tensor:
     source, dtype, device = decision.source, decision.dtype, decision.device
     consumer = decision.request.consumer()
     from_host = is_host(source.device)
+    narrowing = decision.request.dtype is None and dtype != source.dtype
     if device._pair[0] == CUDA_MANAGED and source.device == device:
         device = Device(CUDA, device.index)
     if device._pair[0] != CUDA or not (from_host or is_cuda(source.device)):
         if from_host:
             return _through_target(reading, decision)
-        return as_block(x, source, dtype, consumer, device)
+        return as_block(x, source, dtype, consumer, device, narrowing)
 
     here = Device(CUDA, source.device.index)
     if not from_host and source.size:
         # A CUDA graph can hold only the memory that its own framework allocates.
         is_captured = here == device and streams.is_capturing(here.index)
         if is_captured or not is_block(source, dtype, decision.packed):
-            source = as_block(x, source, dtype, consumer, here)
+            source = as_block(x, source, dtype, consumer, here, narrowing)
             if here == device:
                 return source
     work = _work_for(consumer, device)
     result = _capsule.cuda_empty(decision.shape, dtype._key, decision.packed, device._pair, *work)
     if from_host:
-        upload(result, reading, consumer, decision.request.dtype is None)
+        upload(result, reading, consumer, narrowing)
     else:
         _capsule.cuda_transfer(result, source, *work)
     _capsule.hand_over(result, consumer.target, consumer.stream)

@@ -29,6 +29,14 @@ def _row(name: str) -> tuple[list[str], bool]:
     return [name, str(version), *framework.route_names], True
 
 
+def _internals(names: list[str]) -> list[list[str]]:
+    return [
+        [name, purpose, "in use" if works else "not in use: a safe fallback is"]
+        for name in names
+        for purpose, works in framework_named(name).internals().items()
+    ]
+
+
 def _cuda() -> str:
     try:
         version, names = _capsule.cuda_describe()
@@ -44,5 +52,8 @@ def run(options: argparse.Namespace) -> int:
     print(f"copy kernels: {_capsule.use_kernels()}\n")
     results = [_row(name) for name in TARGETS if name != "dlbridge"]
     print(table([["framework", "version", "way in", "way out"], *(row for row, _ in results)]))
+    found = [row[0] for row, sound in results if sound and row[1] != "not installed"]
+    if internals := _internals(found):
+        print(f"\n{table([['framework', 'private parts, for', ''], *internals])}")
     print(f"\nCUDA: {_cuda()}")
     return 0 if all(sound for _, sound in results) else 1

@@ -48,7 +48,11 @@ class CuPyKernels:
         return _capsule.to(x, "cupy", copy=False, writable=False if x.readonly else None)
 
     def result(self, array: Any) -> Tensor:
-        return _capsule.from_dlpack(array)
+        """It was allocated on the current stream, which `from_dlpack` could not know. So a loop
+        reuses its memory at once."""
+        tensor = _capsule.read_capsule(array.__dlpack__(stream=-1), True)
+        self.wrote(tensor, array)
+        return tensor
 
     def wrote(self, x: Tensor, array: Any) -> None:
         stream = self._cuda.get_current_stream().ptr or LEGACY_DEFAULT

@@ -130,10 +130,8 @@ class Framework:
 
     # What it accepts. `register_framework` explains these.
     layout: str = "non_negative"
-    forced_layout: str | None = None
-    """What it takes under `copy=False`, if that is more."""
     layout_fault: str | None = None
-    """Why it does not otherwise, in words."""
+    """Why it takes no more, in words."""
     alignment: int | None = None
     read_only: str = "ignored"
     dtypes: Collection[DType] | None = None
@@ -169,6 +167,8 @@ class Framework:
     """The arguments of `_capsule.Source` for one of the array types; None for the usual ones."""
     route_names: tuple[str, str] = ("from_dlpack", "__dlpack__")
     """Both, in words."""
+    internals: Callable[[], Mapping[str, bool]] = dict
+    """What its private parts are used for, and whether each passed its self-test."""
 
     # For what the core leaves to Python.
     read: Callable[[Any, Consumer], Reading | Composite] | None = None
@@ -181,6 +181,8 @@ class Framework:
     """For variables, which stand for their values."""
     keep: Callable[[Any], None] | None = None
     """Stops an array from freeing the host memory that is about to be shared."""
+    unshare: Callable[[Any], object] | None = None
+    """For PyTorch with copy-on-write: moves a tensor to memory of its own, as a write would."""
     trusted: bool = True
     """Whether an export keeps the memory alive. If not, the array is held as well."""
     immutable: bool = False
@@ -189,8 +191,13 @@ class Framework:
     """A view that autodiff does not follow, if it follows the array given; else None."""
     convert: Callable[[Any, DType, Device], Any] | None = None
     """A row-major copy, made by its own kernels."""
+    adopt: Callable[[Tensor], Any] | None = None
+    """Copies a row-major CUDA tensor into memory from its own allocator, which may have reserved
+    most of the device."""
     extremes: Callable[[Any], Any] | None = None
     """An array of the least and the greatest element, in any dtype that holds them exactly."""
+    largest_finite: Callable[[Any], Any] | None = None
+    """An array of the greatest finite magnitude among the real and imaginary parts of floats."""
     scatter: Callable[[Any, Any], object] | None = None
     """Fills one of its device arrays, of any layout, from another with the same shape and dtype."""
     open_for_writing: Callable[[Any], Any] | None = None
@@ -204,9 +211,10 @@ class Framework:
         """The constraints and the way in, as the core holds them."""
         return _capsule.Target(
             layout=LAYOUTS[self.layout],
-            forced_layout=LAYOUTS[self.forced_layout or self.layout],
             cpus=self.cpus,
-            read_only=READ_ONLY_RULES[self.read_only],
+            read_only=_capsule.READ_ONLY_GUARDED
+            if self.unshare
+            else READ_ONLY_RULES[self.read_only],
             packing=self.packing,
             alignment=self.alignment or 0,
             dtypes=_keys(self.dtypes),

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import cupy
@@ -12,7 +15,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.devices import CUDA, CUDA_MANAGED, ROCM, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import UnsupportedError
-from dlbridge.frameworks.base import Consumer, Framework
+from dlbridge.frameworks.base import Consumer, Framework, passes
 from dlbridge.spellings import KnownStream, Spellings
 from dlbridge.streams import LEGACY_DEFAULT, PER_THREAD_DEFAULT
 from dlbridge.tensors import add_traits
@@ -20,6 +23,7 @@ from dlbridge.tensors import add_traits
 _IS_HIP = cupy.cuda.runtime.is_hip
 _DEFAULT_STREAM = 0 if _IS_HIP else LEGACY_DEFAULT
 _PLAIN = {dtype.dtype for dtype in dtypes.STANDARD}
+_PooledMemory = cupy.cuda.memory.PooledMemory
 _get_current_stream = cupy.cuda.get_current_stream
 
 
@@ -77,6 +81,41 @@ def _stream_in_use(index: int) -> KnownStream:
     return _known(stream) or KnownStream(stream.ptr or _DEFAULT_STREAM, index)
 
 
+def _find_arenas(pool: Any) -> dict[int, Any]:
+    """A pool keeps a free list for each stream, by its handle. No attribute leads to them."""
+    (arenas,) = [each for each in gc.get_referents(pool) if type(each) is dict]
+    return arenas
+
+
+@cache
+def _sees_arenas() -> bool:
+    def self_test() -> bool:
+        pool = cupy.cuda.memory.SingleDeviceMemoryPool()
+        pool._debug_arena_get_index(1237)
+        return list(_find_arenas(pool)) == [1237] and _find_arenas(pool)[1237]() is None
+
+    return passes(self_test)
+
+
+@lru_cache(16)
+def _arenas(pool: weakref.ref[Any]) -> dict[int, Any] | None:
+    return _find_arenas(pool()) if _sees_arenas() and pool() is not None else None
+
+
+def _reuses_there(x: Any, stream: KnownStream | int) -> bool:
+    """Freed memory goes back to the stream that it was allocated on, and CuPy does not say which
+    that was. It is this one for certain if the pool holds no other stream's memory."""
+    memory = x.data.mem
+    arenas = _arenas(memory.pool) if type(memory) is _PooledMemory else None
+    if not arenas:
+        return False
+    handle = stream if isinstance(stream, int) else stream.handle
+    key = 0 if handle == _DEFAULT_STREAM else handle
+    if len(arenas) == 1:
+        return key in arenas
+    return all(other == key or arena() is None for other, arena in arenas.copy().items())
+
+
 def _selection() -> Callable[[], None]:
     device = cupy.cuda.Device()
     streams = [_get_current_stream(index) for index in range(cupy.cuda.runtime.getDeviceCount())]
@@ -105,6 +144,12 @@ def _extremes(x: Any) -> Any:
         return cupy.stack([values.min(), values.max()])
 
 
+def _largest_finite(x: Any) -> Any:
+    with x.device:
+        sizes = abs(cupy.stack([x.real, x.imag]) if x.dtype.kind == "c" else x)
+        return cupy.where(cupy.isfinite(sizes), sizes, 0).max()
+
+
 def _scatter(x: Any, values: Any) -> None:
     with x.device:
         x[...] = values
@@ -131,10 +176,13 @@ FRAMEWORK = Framework(
         "route": _capsule.ROUTE_CALL,
         "helper": _export,
         "stream_of": _current_stream,
+        "reuses_there": _reuses_there,
     },
     route_names=("legacy capsule", "__dlpack__"),
+    internals=lambda: {"releasing at once in a program with one stream": _sees_arenas()},
     read=_read,
     convert=_convert,
     extremes=_extremes,
+    largest_finite=_largest_finite,
     scatter=_scatter,
 )

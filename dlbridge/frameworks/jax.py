@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -20,6 +22,7 @@ from dlbridge.frameworks import parts
 from dlbridge.frameworks.base import Composite, Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array
 from dlbridge.spellings import KnownStream, Spellings
+from dlbridge.streams import PER_THREAD_DEFAULT
 from dlbridge.tensors import add_traits
 
 _PLATFORMS = {CPU: "cpu", CUDA: "cuda", ROCM: "rocm"}
@@ -55,6 +58,7 @@ def _route(kind: type) -> dict[str, Any] | None:
         "route": _capsule.ROUTE_BUFFER if _ONE_CPU else _capsule.ROUTE_PYTHON,
         "declines": True,
         "needs_stream": True,
+        "stream_of": lambda _, index: _compute_stream(index),
     }
 
 
@@ -87,14 +91,64 @@ def _read(x: Any, consumer: Consumer) -> Tensor | Composite:
     return _capsule.describe(*layout, (CPU, _devices_of(CPU).index(device)), tensor._traits, tensor)
 
 
-def _from_dlpack(tensor: Tensor) -> Any:
-    place = _place(*tensor.device._pair)
+@cache
+def _compute_stream(index: int) -> KnownStream | None:
+    """The stream on which XLA computes, and in whose order it reuses memory. It tells that only to
+    a callback. XLA captures its graphs on other streams, so this one can be used at any time."""
+    place, seen = _place(CUDA, index), []
+
+    def run_callback() -> None:
+        from jax.experimental.buffer_callback import buffer_callback
+
+        result = jax.ShapeDtypeStruct((1,), np.uint8)
+        note = buffer_callback(lambda context, _: seen.append(context.stream), result)
+        program = jax.jit(note, out_shardings=jax.sharding.SingleDeviceSharding(place))
+        jax.block_until_ready([program(), program()])
+
+    def self_test() -> bool:
+        with ThreadPoolExecutor(1) as thread:  # where no trace of the caller's is open
+            thread.submit(run_callback).result()
+        return len(seen) == 2 and seen[0] == seen[1] > PER_THREAD_DEFAULT
+
+    return KnownStream(seen[0], index, place) if passes(self_test) else None
+
+
+def _import(tensor: Tensor, place: Any) -> Any:
     if _SHORTCUT is None:
         return jnp.from_dlpack(tensor, device=place)
     if tensor.device.type == "cpu":
         return _SHORTCUT[0](tensor.__dlpack__(), place, None)
     stream = _current_stream(*tensor.device._pair)
     return _SHORTCUT[0](tensor.__dlpack__(stream=stream), place, stream.handle)
+
+
+def _from_dlpack(tensor: Tensor) -> Any:
+    result = _import(tensor, _place(*tensor.device._pair))
+    if tensor.device.type != "cuda":
+        return result
+    # XLA calls the deleter once the array is dropped, though a queued step has yet to read it.
+    if compute := _compute_stream(tensor.device.index):
+        _capsule.hand_over(tensor, FRAMEWORK.core, compute)
+    else:
+        _capsule.lose_track(tensor)
+    if tensor.readonly:  # on a GPU, only an export stops XLA from donating another's memory
+        _hold(result, result.__dlpack__(stream=_current_stream(*tensor.device._pair).handle))
+    return result
+
+
+def _hold(array: Any, other: object) -> None:
+    """Keeps `other` as long as the array lives."""
+    weakref.finalize(array, id, other).atexit = False
+
+
+def _adopt(tensor: Tensor) -> Any:
+    alias = _capsule.deliver(tensor, FRAMEWORK.core, tensor.device._pair, None)
+    with jax.ensure_compile_time_eval():
+        result = _copy(alias)
+    if compute := _compute_stream(tensor.device.index):
+        _capsule.after_work(tensor, compute)
+        return result
+    return result.block_until_ready()
 
 
 def _from_numpy(array: Any, device: Device) -> Any:
@@ -107,6 +161,7 @@ def _convert(x: Any, dtype: DType, device: Device) -> Any:
 
 
 def _current_stream(code: int, index: int) -> KnownStream:
+    """One of a few idle streams, by which an import tells XLA when it is ready."""
     place = _place(code, index)
     return KnownStream(place.get_stream_for_external_ready_events(), index, place)
 
@@ -158,24 +213,28 @@ def _can_uncommit() -> bool:
 
 
 @cache
-def _default_sharding(default: Any, code: int, index: int) -> Any:
-    """That of a device, if it is the one that `jax.default_device` has set, or else the first. JAX
+def _free_sharding(default: Any, code: int, index: int) -> Any:
+    """That of the host, or of the device that `jax.default_device` has set, or else the first. JAX
     is much quicker with one that it has seen before than with an import's own."""
     if not isinstance(default, jax.Device):
         default = jax.local_devices(backend=default)[0]
-    is_default = default == _place(code, index)
-    return _from_numpy(np.zeros(1, np.int32), Device(code, index)).sharding if is_default else None
+    is_free = (code, index) == (CPU, 0) or default == _place(code, index)
+    return _from_numpy(np.zeros(1, np.int32), Device(code, index)).sharding if is_free else None
 
 
 def _unplace(result: Any, code: int, index: int, source: Any) -> Any:
-    """As with `jnp.asarray`, a result on the default device can be used beside arrays on any other.
-    A copy of an array that was committed stays so."""
-    sharding = _default_sharding(jax.config.jax_default_device, code, index)
+    """As with `jnp.asarray`, a result on the host or the default device pulls no computation to
+    itself, and can be used beside arrays on any other. A copy of a committed array stays so."""
+    sharding = _free_sharding(jax.config.jax_default_device, code, index)
     if sharding is None or (source is not None and source.committed):
         return result
-    return _uncommitted(result, sharding)
+    free = _uncommitted(result, sharding)
+    if code != CPU:
+        _hold(free, result)  # and with it the export, if it has one
+    return free
 
 
+_copy = jax.jit(jnp.copy)
 _SHORTCUT = _find_shortcut()
 _KEEPS_LAYOUTS = jax.__version_info__ >= (0, 11, 2)
 _ONE_CPU = len(_devices_of(CPU)) == 1  # no export says which one an array is from
@@ -187,7 +246,6 @@ FRAMEWORK = Framework(
     from_dlpack=_from_dlpack,
     # Any JAX takes permuted memory. 0.6 then computes wrong values, and 0.10 does after device_put.
     layout="dense" if _KEEPS_LAYOUTS else "row_major",
-    forced_layout="dense" if jax.__version_info__ >= (0, 10) else "row_major",
     layout_fault=None
     if _KEEPS_LAYOUTS
     else "this version of JAX is safe only with row-major memory",
@@ -210,8 +268,14 @@ FRAMEWORK = Framework(
         "jaxlib" if _SHORTCUT else "from_dlpack",
         "buffer protocol" if _ONE_CPU else "__dlpack__",
     ),
+    internals=lambda: {
+        "a quicker import": _SHORTCUT is not None,
+        "results that are not committed to a device": FRAMEWORK.unplace is not None,
+    },
     read=_read,
     immutable=True,
     convert=_convert,
+    adopt=_adopt,
     extremes=lambda x: jnp.stack([x.min(), x.max()]),
+    largest_finite=lambda x: abs(jnp.nan_to_num(jnp.stack([x.real, x.imag]), True, 0, 0, 0)).max(),
 )

@@ -91,7 +91,7 @@ def _traits_of(buffer: Any) -> int:
     if not buffer.is_cpu:
         raise UnsupportedError("cannot exchange Arrow data on a device. Copy it to the CPU first.")
     # Data that came through the C interface is never "mutable", and may be a read-only mapping.
-    return _capsule.TRAIT_IMMUTABLE if buffer.is_mutable else _capsule.TRAIT_PROTECTED
+    return _capsule.TRAIT_IMMUTABLE | (0 if buffer.is_mutable else _capsule.TRAIT_PROTECTED)
 
 
 def _read_chunk(array: Any) -> Tensor:
@@ -140,10 +140,8 @@ def _read(x: Any, consumer: Consumer) -> Reading:
             row.data_ptr, shape, strides, row.dtype._key, (CPU, 0), traits, row
         )
     if isinstance(x, pa.Tensor):
-        tensor = read_array(x.to_numpy())
-        return (
-            as_immutable(tensor) if x.is_mutable else add_traits(tensor, _capsule.TRAIT_PROTECTED)
-        )
+        tensor = as_immutable(read_array(x.to_numpy()))
+        return tensor if x.is_mutable else add_traits(tensor, _capsule.TRAIT_PROTECTED)
     if isinstance(x, pa.Buffer):
         return _capsule.describe(x.address, (x.size,), None, _BYTE, (CPU, 0), _traits_of(x), x)
     if pa.types.is_struct(x.type):

@@ -15,7 +15,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, METAL, ONEAPI, ROCM, Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import ReadOnlyError, UnsupportedError, a_type
-from dlbridge.frameworks import parts
+from dlbridge.frameworks import parts, torch_internals
 from dlbridge.frameworks.base import Composite, Consumer, Framework, passes
 from dlbridge.spellings import KnownStream, Spellings
 from dlbridge.streams import LEGACY_DEFAULT
@@ -37,6 +37,8 @@ _DTYPES = {
 _DEVICE_NAMES = {CPU: "cpu", CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
 _TABLE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _HAS_TABLE = _capsule.has_table(_TABLE)
+_LAYOUT = torch_internals.adopt(_DTYPES) if _HAS_TABLE else None
+_CAN_GUARD = bool(_LAYOUT and _LAYOUT.materializer)
 _TABLE_STREAMS = _HAS_TABLE and not torch.version.hip
 _DEFAULT_STREAM = 0 if torch.version.hip else LEGACY_DEFAULT
 _VIEWS_NEGATED = passes(lambda: not torch._neg_view(torch._neg_view(torch.empty(0))).is_neg())
@@ -117,7 +119,8 @@ def _refusal(x: Any) -> str | None:
         return f"a tensor of {x.dtype}: DLPack has no such type. Pass x.view(torch.uint8)"
     try:
         storage = x.untyped_storage()
-        present = storage.data_ptr() != 0 or x.device.type != "cpu"
+        is_guarded = _capsule.torch_is_copy_on_write(x)  # asking for its address would copy it
+        present = is_guarded or storage.data_ptr() != 0 or x.device.type != "cpu"
     except (RuntimeError, NotImplementedError):
         present = False
     if x.numel() == 0 or _is_zero(x):
@@ -173,6 +176,11 @@ def _convert(x: Any, dtype: DType, device: Device) -> Any:
     return copied.resolve_conj().resolve_neg()
 
 
+def _unshare(x: Any) -> None:
+    if _capsule.torch_is_copy_on_write(x):
+        x.untyped_storage().data_ptr()
+
+
 def _open_for_writing(x: Any) -> Any:
     if x.requires_grad and torch.is_grad_enabled():
         raise ReadOnlyError(
@@ -181,6 +189,7 @@ def _open_for_writing(x: Any) -> Any:
         )
     if not x.is_inference():  # so that a backward pass that saved `x` notices
         torch.autograd.graph.increment_version(x)
+    _unshare(x)
     return x.detach()
 
 
@@ -190,6 +199,11 @@ def _extremes(x: Any) -> Any:
     if x.dtype == torch.uint64:  # nor for this, whose order is that of int64 with the sign flipped
         return (_extremes(x.view(torch.int64) ^ -(2**63)) ^ -(2**63)).view(torch.uint64)
     return torch.stack((x.long() if x.dtype in (torch.uint16, torch.uint32) else x).aminmax())
+
+
+def _largest_finite(x: Any) -> Any:
+    real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return real.nan_to_num(0, 0, 0).abs().max()
 
 
 def _known(stream: Any) -> KnownStream | None:
@@ -297,12 +311,18 @@ FRAMEWORK = Framework(
     shortcut=_TABLE,
     route=_route,
     route_names=("C exchange table",) * 2 if _HAS_TABLE else ("from_dlpack", "__dlpack__"),
+    internals=lambda: {
+        "keeping shared memory through resizing and share_memory_": _LAYOUT is not None,
+        "copy-on-write": _CAN_GUARD,
+    },
     read=_read,
     is_composite=_is_composite,
     keep=_forbid_resizing,
+    unshare=_unshare if _CAN_GUARD else None,
     detached=lambda x: x.detach() if x.requires_grad or _is_dual(x) else None,
     convert=_convert,
     extremes=_extremes,
+    largest_finite=_largest_finite,
     scatter=torch.Tensor.copy_,
     open_for_writing=_open_for_writing,
 )

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from dlbridge import tree as trees
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.bridge import auditing
 from dlbridge.bridge.composite import rows, sparse
 from dlbridge.bridge.composite.crossing import Crossing
@@ -46,7 +46,7 @@ class _Parts:
 
 
 def _crossing(framework: str) -> Crossing:
-    return Crossing(Request(framework_named(framework)), None, "")
+    return Crossing(Request(framework_named(framework), aliases=True), None, "")
 
 
 def _split_rows(ragged: Rows) -> _Parts:

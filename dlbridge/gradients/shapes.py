@@ -82,7 +82,7 @@ def example(spec: Spec, target: str) -> Any:
     if spec.ndim >= 2 and is_inexact(spec.dtype):
         diagonal = np.arange(min(spec.shape[-2:]))
         values[..., diagonal, diagonal] = 0.75
-    return _capsule.to(values, target, device=None if spec.device == "cpu" else spec.device)
+    return _capsule.to_alias(values, target, device=None if spec.device == "cpu" else spec.device)
 
 
 def fits(x: Any, spec: Spec) -> bool:

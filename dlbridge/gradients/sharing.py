@@ -8,7 +8,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
-from dlbridge._capsule import Tensor, to
+from dlbridge._capsule import Tensor
+from dlbridge._capsule import to_alias as to
 from dlbridge.bridge import auditing
 from dlbridge.devices import Device
 from dlbridge.errors import UnsupportedError, a_type

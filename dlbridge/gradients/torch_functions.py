@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.bridge import auditing
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.gradients.errors import GradientError

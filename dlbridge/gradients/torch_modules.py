@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dlbridge import tree as trees
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.bridge import auditing
 from dlbridge.errors import ArgumentError, a_type
 from dlbridge.frameworks import resolve_target

@@ -55,11 +55,11 @@ def _placed(x: Tensor, target: str, device: object) -> Any:
     that the batch will be used on. So the batch is complete on return, and released with care."""
     place = parse_device("cuda" if device is None else device)
     if place.type != "cuda" or ROCM in (framework_named(target).devices or ()):
-        return _capsule.to(x, target, device=device)
+        return _capsule.to_alias(x, target, device=device)
     uploaded = _capsule.to(x, "dlbridge", device=device or "cuda")
     _capsule.wait_for(uploaded)
     _capsule.lose_track(uploaded)
-    result = _capsule.to(uploaded, target)
+    result = _capsule.to_alias(uploaded, target)
     if target == "torch":
         # That thread calls `pin_memory`, which raises on a GPU. A pickle is to leave both out.
         vars(result).update(pin_memory=partial(type(result).detach, result.detach()))
@@ -95,7 +95,7 @@ class _Collate:
                 return x
             log_copy(x, path, self.target)
             if self.device is None and self.target != "cupy":
-                return _capsule.to(x, self.target)
+                return _capsule.to_alias(x, self.target)
             return _placed(x, self.target, self.device)
 
         return map_leaves(convert, batch)

@@ -115,7 +115,9 @@ def log_copy(made: Tensor, path: str, target: str) -> None:
 def _deliver_ragged(parcel: Parcel) -> Any:
     values, request = deliver(parcel._replace(offsets=None)), parcel.request
     with auditing.paused():  # the offsets are ours
-        offsets, _ = _capsule.cross_tree(parcel.offsets, request._replace(copy=None, dtype=None))
+        offsets, _ = _capsule.cross_tree(
+            parcel.offsets, request._replace(copy=None, dtype=None, aliases=True)
+        )
     return getattr(parts.of(request.framework.name), "make_ragged", Ragged)(values, offsets)
 
 
@@ -136,15 +138,18 @@ def deliver(parcel: Parcel) -> Any:
         return _deliver_ragged(parcel)
     for made in earlier:
         log_copy(made, path, request.framework.name)
-    if copy is None and isinstance(reading, Tensor) and _asks_little(request):
+    if (earlier and earlier[0] is reading) or copy is reading:
+        request = request._replace(aliases=True)  # nobody else has this memory
+    is_simple = request.aliases or request.framework.read_only == "honoured"
+    if copy is None and isinstance(reading, Tensor) and is_simple and _asks_little(request):
         with suppress(BridgeError):  # the steps below make a copy, or say what is wrong
             target = request.framework.name
-            return _capsule.to(reading, target, copy=False, writable=request.writable)
+            return _capsule.to_alias(reading, target, copy=False, writable=request.writable)
 
     def hand_over(x: Any, decision: Decision) -> Any:
         assert copy is not None
         ready = request.consumer().read(copy)  # has the consumer's stream wait for a transfer
-        return cross_reading(ready, request._replace(copy=None), path)
+        return cross_reading(ready, request._replace(copy=None, aliases=True), path)
 
     try:
         if isinstance(reading, Tensor) and not is_host(reading.device):

@@ -209,7 +209,7 @@ def unpack(
 
     def arrive(array: Any, target: str | None) -> Any:
         x = tensor(array) if isinstance(array, int) else array
-        return convert(x) if convert and target is None else _capsule.to(x, target)
+        return convert(x) if convert and target is None else _capsule.to_alias(x, target)
 
     data = _capsule.as_ndarray(tensor(data)).data if isinstance(data, int) else data
     beside = [_capsule.as_ndarray(tensor(number)) for number in buffers]

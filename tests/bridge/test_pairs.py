@@ -17,6 +17,7 @@ for module in ("torch", "tensorflow", "mlx.core", "pyarrow"):
     pytest.importorskip(module)
 
 PAIRS = list(itertools.permutations(PEERS, 2))
+IMMUTABLE = ("jax", "tensorflow", "mlx", "pyarrow")
 
 
 @pytest.fixture(autouse=True)
@@ -46,32 +47,38 @@ def check_crossing(source, target, view, **keywords):
     with dl.audit() as log:
         audited = dl.to(x, target, **keywords)
     y = dl.to(x, target, **keywords)
+    is_shared = dl.shares_memory(x, y)  # before .numpy() sets off a copy-on-write
     for result in map(PEERS[target].values, (audited, y)):
         assert (result.shape, result.dtype) == (view.shape, view.dtype)
         assert np.array_equal(result, view)
     assert [(c.reasons, c.nbytes) for c in log.copies] == [(plan.reasons, plan.nbytes)][
         plan.shares :
     ]
+    assert is_shared == (plan.shares and view.size > 0)
     if not view.size:
         assert plan.shares
         return
 
-    assert plan.shares == (PEERS[source].address(x) == PEERS[target].address(y))
-    assert plan.shares == dl.shares_memory(x, y)
     if keywords.get("contiguous"):
         assert result.flags.c_contiguous
     if keywords.get("copy"):
         assert "requested" in plan.reasons
+    if keywords.get("copy"):
+        return
+    aliased = dl.explain(x, target, copy=False, **keywords)
     if not keywords:
-        possible = lies_in_plain_memory(source, target, view) and PEERS[target].takes(
-            PEERS[source].values(x)
-        )
-        assert plan.shares == possible, plan
-    can_be_forced = target == "jax" and dl.explain(x, target, **keywords | {"copy": False}).shares
-    if not plan.shares and not keywords.get("copy") and not can_be_forced:
+        takes = PEERS[target].takes(PEERS[source].values(x))
+        assert aliased.shares == (lies_in_plain_memory(source, target, view) and takes), aliased
+        # These tensors are made by torch.from_numpy, so NumPy could still write to them.
+        could_change = source in ("numpy", "dlbridge", "torch") and target in IMMUTABLE
+        assert plan.shares == (aliased.shares and not could_change), plan
+    if not aliased.shares:
         with pytest.raises(dl.CopyRequiredError) as refusal:
             dl.to(x, target, copy=False, **keywords)
-        assert refusal.value.reasons == dl.explain(x, target, copy=False, **keywords).reasons
+        assert refusal.value.reasons == aliased.reasons
+    elif "copy-on-write" not in str(aliased):
+        alias = dl.to(x, target, copy=False, **keywords)
+        assert PEERS[source].address(x) == PEERS[target].address(alias)
 
 
 @pytest.mark.parametrize(("source", "target"), PAIRS)

@@ -81,7 +81,7 @@ def test_a_slice_shares_its_values_and_gets_new_offsets():
     with dl.audit() as log:
         t = dl.to(dl.ragged(column[1:]), "torch")
     assert [(c.array, c.reasons) for c in log.copies] == [(".offsets int32[3]", ("format",))]
-    assert t.values().data_ptr() == column.values.buffers()[1].address + 8
+    assert dl.shares_memory(t, column[1:2].flatten()) and not dl.shares_memory(t, column.values[:1])
     assert dl.shares_memory(t, column) and not dl.shares_memory(t, pa.array([[1.0], []]))
     assert torch.nested.to_padded_tensor(t, 0.0, (2, 2)).tolist() == [[2, 3], [4, 0]]
 

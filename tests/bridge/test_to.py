@@ -62,9 +62,11 @@ def record_field():
         (lambda: aligned(range(4), "f4"), "torch", {"copy": True}, ("requested",)),
         (lambda: aligned(range(3, -1, -1), "f4")[::-1], "torch", {}, ("negative_stride",)),
         (lambda: aligned(np.arange(8) // 2, "f4")[::2], "jax", {}, ("layout",)),
-        (lambda: aligned(range(4), "f4", offset=4), "tensorflow", {}, ("alignment",)),
+        (lambda: aligned(range(4), "f4", offset=4), "tensorflow", {}, ("alignment", "immutable")),
+        (lambda: aligned(range(4), "f4"), "jax", {}, ("immutable",)),
+        (lambda: read_only(aligned(range(4), "f4")), "jax", {}, ("immutable",)),
         (lambda: aligned(range(4), "f4", offset=2), "torch", {}, ("alignment",)),
-        (lambda: read_only(aligned(range(4), "f4")), "torch", {}, ("read_only",)),
+        (lambda: read_only(aligned(range(4), "f4")), "torch", {"writable": True}, ("read_only",)),
         (lambda: aligned(range(4), ">f4"), "torch", {}, ("byte_order",)),
         (lambda: aligned(range(4), ">i2"), "dlbridge", {}, ("byte_order",)),
         (lambda: (-1j * torch.arange(4.0)).conj().imag, "numpy", {}, ("lazy_view",)),
@@ -75,7 +77,7 @@ def record_field():
             lambda: read_only(aligned(range(3, -1, -1), ">i8"))[::-1],
             "torch",
             {"dtype": torch.bfloat16},
-            ("negative_stride", "read_only", "byte_order", "dtype"),
+            ("negative_stride", "byte_order", "dtype"),
         ),
     ],
 )
@@ -98,14 +100,16 @@ class TestProtectedMemory:
         with (tmp_path / "data").open("rb") as file:
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.float32)
 
-    def test_pytorch_gets_a_copy_that_it_can_write_to(self, mapped):
+    def test_pytorch_gets_a_tensor_that_it_can_write_to(self, mapped):
         assert dl.to(mapped, "torch").add_(1)[1] == 2
         assert dl.to(dl.from_dlpack(mapped), "torch").add_(1)[1] == 2
         assert mapped[1] == 1
 
     def test_copy_false_waives_no_protection(self, mapped):
+        t = dl.to(mapped, "torch", copy=False)
+        assert dl.shares_memory(t, mapped) and t.add_(1)[1] == 2 and mapped[1] == 1
         with pytest.raises(dl.CopyRequiredError, match="writable=False"):
-            dl.to(mapped, "torch", copy=False)
+            dl.to(np.broadcast_to(mapped, (2, 1024)), "torch", copy=False)
 
     def test_a_promise_not_to_write_shares(self, mapped):
         assert dl.to(mapped, "torch", writable=False).data_ptr() == mapped.ctypes.data
@@ -127,9 +131,7 @@ def test_immutable_arrays_are_shared_and_marked(make):
     assert dl.shares_memory(dl.to(x, "torch"), x)
     assert dl.shares_memory(dl.to(dl.from_dlpack(x), "torch"), x)
     assert not dl.to(x, "numpy").flags.writeable
-    assert "copy=True" in str(dl.explain(x, "torch")) and "writable=True" in str(
-        dl.explain(x, "np")
-    )
+    assert str(dl.explain(x, "torch")).endswith("shared, copy-on-write")
     for target in ("numpy", "torch"):
         assert dl.explain(x, target, writable=True).reasons == ("read_only",)
         dl.to(x, target, writable=True)[0] = 5
@@ -165,6 +167,18 @@ class TestJaxWithoutX64:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             dl.to(np.ones(2, wide), "jax", dtype=narrow)
+
+    @pytest.mark.filterwarnings("ignore::dlbridge.PrecisionWarning")
+    @pytest.mark.parametrize("view", [np.s_[:], np.s_[::-2]], ids=["whole", "strided"])
+    @pytest.mark.parametrize("wide", ["f8", ">f8", "c16"])
+    def test_a_finite_float_never_becomes_infinity(self, wide, view):
+        largest = np.nextafter(float.fromhex("0x1.ffffffp127"), 0)
+        a = np.array([np.nan, np.inf, -np.inf, largest, -largest] * 41, wide)
+        assert np.array_equal(dl.to(a[view], "jax"), a[view].astype(np.complex64), equal_nan=True)
+        a[-1] = np.nextafter(largest, np.inf) * (1j if wide == "c16" else -1)
+        with pytest.raises(OverflowError, match=r"e\+38.*jax_enable_x64"):
+            dl.to(a[view], "jax")
+        assert np.isinf(dl.to(a, "jax", dtype="complex64")[-1])
 
     def test_asking_for_64_bits_is_an_error(self):
         with pytest.raises(dl.BridgeError, match="jax_enable_x64 is off"):
@@ -253,11 +267,13 @@ def our_frames(x, target):
 @pytest.mark.parametrize("target", ["numpy", "torch", "jax", "tensorflow", "dlbridge"])
 def test_sharing_runs_no_python_of_ours(source, target):
     def fresh():
-        return torch.ones(4, 4) if source == "torch" else dl.to(torch.ones(4, 4), source)
+        return dl.to(torch.ones(4, 4), source)
 
     dl.to(fresh(), target)
-    uncommits = ["dlbridge.frameworks.jax"] if target == "jax" != source else []
-    assert our_frames(fresh(), target) == uncommits
+    expected = {"dlbridge.frameworks.jax"} if target == "jax" != source else set()
+    if source == "torch" and target in ("jax", "tensorflow"):  # is there an export of its own?
+        expected.add("dlbridge.frameworks.torch_internals")
+    assert set(our_frames(fresh(), target)) == expected
 
 
 def test_sharing_a_buffer_runs_no_python_of_ours():

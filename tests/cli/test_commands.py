@@ -9,7 +9,8 @@ def test_doctor_names_versions_and_routes(capsys):
     torch = pytest.importorskip("torch")
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
-    (line,) = (line for line in printed.splitlines() if line.startswith("torch"))
+    line, *internals = (line for line in printed.splitlines() if line.startswith("torch"))
+    assert "copy-on-write" in internals[-1] and "in use" in internals[-1]
     assert torch.__version__ in line and "C exchange table" in line
     assert "CUDA: " in printed
 

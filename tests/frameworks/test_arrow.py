@@ -54,14 +54,15 @@ def test_chunks_are_joined_in_one_copy():
     assert dl.to(pa.chunked_array([], "int8"), "torch").shape == (0,)
 
 
-def test_only_buffers_known_to_be_writable_are_shared_with_pytorch(tmp_path):
+def test_tables_are_shared_with_pytorch_and_its_writes_stay_its_own(tmp_path):
     table = pa.table({"x": [1, 2]})
     with pa.ipc.new_file(tmp_path / "t.arrow", table.schema) as writer:
         writer.write_table(table)
     mapped = pa.ipc.open_file(pa.memory_map(str(tmp_path / "t.arrow"))).read_all()
-    assert dl.explain(table, "torch").shares
-    assert dl.explain(mapped, "torch").reasons == ("read_only",)
-    assert dl.to(mapped, "torch")["x"].add_(1).tolist() == [2, 3]
+    for source in (table, mapped):
+        t = dl.to(source, "torch")["x"]
+        assert dl.shares_memory(t, source) and dl.explain(source, "pyarrow").shares
+        assert t.add_(1).tolist() == [2, 3] and source["x"].to_pylist() == [1, 2]
     assert not dl.to(table, "numpy")["x"].flags.writeable
 
 

@@ -15,13 +15,13 @@ def test_a_result_that_is_still_being_computed_is_waited_for():
 
 def test_permuted_memory_is_shared_only_where_jax_keeps_its_layout():
     a = aligned(np.arange(24), "f4").reshape(2, 3, 4).transpose(2, 0, 1)
-    x = dl.to(a, "jax")
+    if jax.__version_info__ >= (0, 11, 2):
+        x = dl.to(a, "jax", copy=False)
+    else:
+        with pytest.raises(dl.CopyRequiredError, match="safe only with row-major"):
+            dl.to(a, "jax", copy=False)
+        x = dl.to(a, "jax")
     assert np.array_equal(jax.device_put(x, may_alias=False) + 1, a + 1)
-    assert dl.shares_memory(x, a) == (jax.__version_info__ >= (0, 11, 2))
-    if jax.__version_info__ >= (0, 10):
-        forced = dl.to(a, "jax", copy=False)
-        assert np.array_equal(jax.jit(lambda v: v + 1)(forced), a + 1)
-        assert dl.shares_memory(forced, a) and dl.to(forced, "numpy").strides == a.strides
 
 
 def test_an_import_is_committed_only_to_a_device_that_was_named():
@@ -39,7 +39,9 @@ def test_an_import_is_committed_only_to_a_device_that_was_named():
         assert dl.to(dl.asarray(there), "jax").committed
         assert dl.to(jax.device_put(there, first), "jax", copy=True).committed
         with jax.default_device(second):
-            assert dl.to(torch.ones(16), "jax").committed
+            step = jax.jit(lambda x: x + 1)
+            for x in [torch.ones(16), np.ones(16, "f4")] * 2:
+                assert step(dl.to(x, "jax")).device == second
         print("checked")
     """
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
@@ -50,7 +52,7 @@ def test_donation_changes_neither_side():
     donate = jax.jit(lambda v: v + 1, donate_argnums=0)
     a, x = aligned(np.ones(1000), "f4"), jnp.zeros(1000) + 1
     view = dl.to(x, "numpy")
-    jax.block_until_ready([donate(dl.to(a, "jax")), donate(x)])
+    jax.block_until_ready([donate(dl.to(a, "jax", copy=False)), donate(x)])
     assert a.sum() == view.sum() == 1000
 
 
@@ -80,7 +82,7 @@ def test_several_devices_and_the_public_fallback():
         a = read_only(aligned(range(4), "f4"))
         dl.explain(a, "jax")
         jaxlib._jax.dlpack_managed_tensor_to_buffer = real
-        x = dl.to(a, "jax")
+        x = dl.to(a, "jax", copy=False)
         assert x.unsafe_buffer_pointer() == a.ctypes.data
         print(dl.frameworks.framework_named("jax").route_names[0])
 

@@ -27,7 +27,7 @@ fresh_name = map("third_party_{}".format, itertools.count()).__next__
 )
 def test_targets_as_people_type_them(kind, spellings):
     for target in spellings:
-        result = dl.to(memoryview(A), target)
+        result = dl.to(memoryview(A), target, copy=False)
         assert isinstance(result, kind) and dl.shares_memory(result, A)
 
 
@@ -88,8 +88,8 @@ def test_a_third_party_declares_constraints_and_is_a_source():
         to_dlpack=lambda box: box.array,
     )
     box = dl.to(read_only(A), name.upper() + "_ALIAS", copy=False)
-    assert dl.to(box, name) is box and dl.to(A, box).array.ctypes.data == A.ctypes.data
-    assert dl.to(box, "torch").data_ptr() == A.ctypes.data
+    assert dl.to(box, name) is box and dl.explain(A, box).reasons == ("immutable",)
+    assert box.array.ctypes.data == A.ctypes.data and dl.shares_memory(dl.to(box, "torch"), A)
     assert dl.explain(A[:, 1:], name).reasons == ("layout", "alignment")
     assert dl.to(A.T, name).array.flags.c_contiguous
     with pytest.raises(TypeError, match="has no int8"):

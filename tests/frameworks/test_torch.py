@@ -74,18 +74,6 @@ def test_subclasses_and_frozen_parameters_are_shared():
         assert dl.to(torch.ones(2), "numpy").tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_memory_cannot_be_freed_under_a_consumer(dtype):
-    t = torch.ones(1 << 20, dtype=dtype)
-    a = dl.to(t, "numpy")
-    with pytest.raises(RuntimeError, match="not resizable"):
-        t.untyped_storage().resize_(1 << 24)
-    t.set_(torch.zeros(1, dtype=dtype))
-    t.data = torch.zeros(2, dtype=dtype)
-    del t
-    assert a.astype(np.float32).sum() == 1 << 20
-
-
 def test_a_refused_struct_is_not_leaked(no_leaks):
     """PyTorch's table does not call the deleter of what it cannot take."""
     target = dl.frameworks.framework_named("torch").core
@@ -138,37 +126,12 @@ def test_a_dual_tensor_is_refused_and_its_neighbours_are_not():
         assert forward_ad.unpack_dual(wide).tangent.tolist() == [1, 1]
 
 
-SHARING_NOTHING = {
-    "explain": lambda t: dl.explain({"t": t}, "numpy"),
-    "shares_memory": lambda t: dl.shares_memory(t, np.ones(1)),
-    "a copy": lambda t: dl.to(t, "numpy", copy=True),
-    "a cast": lambda t: dl.to(t, "numpy", dtype="float64"),
-    "at home": lambda t: dl.to(t, "torch", contiguous=True, device="cpu"),
-    "a target that copies": lambda t: dl.to(t, "mlx"),
-    "copy_into, from it": lambda t: dl.copy_into(np.ones(4), t),
-    "copy_into, to it": lambda t: dl.copy_into(t, np.ones(4)),
-    "collate": lambda t: dl.pipeline.collate()([t]),
-    "share": dl.share,
-}
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", [torch.Tensor, type("Own", (torch.Tensor,), {})])
-@pytest.mark.parametrize("call", SHARING_NOTHING)
-def test_only_sharing_forbids_resizing(call, kind, dtype):
-    t = torch.ones(4, dtype=dtype).as_subclass(kind)
-    SHARING_NOTHING[call](t)
-    assert t.untyped_storage().resizable()
-    dl.to([t], "numpy")
-    assert not t.untyped_storage().resizable()
-
-
 def test_a_shape_that_exceeds_its_storage_is_refused_on_every_route():
     printed = run_python("""
         import pytest, torch
         for kind in (torch.Tensor, type("Own", (torch.Tensor,), {})):
             t = torch.ones(4).as_subclass(kind)
-            dl.to(t, "numpy")
+            t.numpy()
             with pytest.raises(RuntimeError):
                 t.resize_(50_000_000)
             for call in (

@@ -19,6 +19,7 @@ SPIN = r"""
 extern "C" __global__ void spin(long long cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
 }"""
+STALL_PRODUCTS = 40
 STREAMS = ("default", "side", "per_thread")
 
 
@@ -164,6 +165,9 @@ class Ours(CuPy):
         return t.data_ptr
 
 
+_compiled = {}
+
+
 class Jax:
     name = "jax"
 
@@ -173,19 +177,31 @@ class Jax:
             pytest.skip("this JAX was built without CUDA")
         self.xp = jax.numpy
 
-        def slow(value):
-            square = self.xp.eye(8192) * value
-            for _ in range(40):
+        def slow(x):
+            square = self.xp.eye(8192) * (1 + abs(x[0]))
+            for _ in range(STALL_PRODUCTS):
                 square = self.xp.tanh(square @ square)
-            return self.xp.full(SIZE, value) + square[0, 1]
+            return x + square[0, 1].astype(x.dtype)  # which is zero
 
-        self.slow = jax.jit(slow)
+        self.slow = _compiled.setdefault("slow", jax.jit(slow))
+        self.overwrite = _compiled.setdefault("add", jax.jit(lambda x: x + 1, donate_argnums=0))
 
     current = contextlib.nullcontext
 
-    def late(self, value):
-        self.result = self.slow(self.xp.float32(value))
+    def full(self, value):
+        return self.xp.full(SIZE, value, "float32")
+
+    def read_late(self, x):
+        """The values of `x`, by a step that reads them behind a slow kernel."""
+        self.result = self.slow(x)
         return self.result
+
+    def late(self, value):
+        return self.read_late(self.full(value))
+
+    def donate(self, x):
+        """`x + 1`, in the memory of `x` if XLA will have that."""
+        return self.overwrite(x)
 
     def values(self, x):
         return np.unique(np.asarray(x + 0)).tolist()

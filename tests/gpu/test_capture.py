@@ -42,6 +42,27 @@ def test_a_cupy_kernel_inside_a_pytorch_graph(pair, keywords):
         assert torch.values(result) == [(value * 2 + 1) * 10]
 
 
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda torch, x: torch.from_dlpack(dl.asarray(x).__dlpack__()),
+        lambda torch, x: torch.from_dlpack(dl.asarray(x)),
+        lambda torch, x: dl.to(dl.asarray(x), "torch"),
+        lambda torch, x: torch.as_tensor(dl.asarray(x), device="cuda"),
+    ],
+    ids=["a plain capsule", "from_dlpack", "to", "the array interface"],
+)
+def test_a_tensor_inside_a_pytorch_graph(through):
+    torch = Torch()
+    x = torch.full(1)
+    graph, capture = capturing(torch)
+    with capture:
+        y = through(torch.xp, x + 1) * 2
+    x.fill_(4)
+    graph.replay()
+    assert torch.values(y) == [10]
+
+
 def test_a_pytorch_kernel_inside_a_cupy_graph():
     torch, cupy = Torch(), CuPy()
     torch.stream = torch.xp.cuda.ExternalStream(cupy.stream.ptr)

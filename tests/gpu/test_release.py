@@ -47,6 +47,62 @@ def test_a_tensor_that_was_allocated_on_another_stream_than_the_current_one():
 
 
 @pytest.mark.parametrize("stream", ["default", "side"])
+def test_a_cupy_array_that_was_allocated_on_another_stream_than_the_current_one(stream):
+    allocating, using, consumer = CuPy(), CuPy(stream), Torch("default")
+    if stream == "side":
+        consumer.stream = consumer.xp.cuda.ExternalStream(using.stream.ptr)
+    for _ in range(2):
+        with allocating.current():
+            x = allocating.full(7)
+        allocating.stream.synchronize()
+        with using.current(), consumer.current():
+            y = dl.to(x, "torch")
+            consumer.stall()
+            doubled = y + y
+        del x, y
+        with allocating.current():
+            assert allocating.values([allocating.full(0) for _ in range(8)][-1]) == [0]
+        with consumer.current():
+            assert consumer.values(doubled) == [14]
+
+
+@pytest.mark.parametrize("stream", ["default", "side"])
+@pytest.mark.parametrize("target", ["cupy", "dlbridge"])
+def test_a_storage_cannot_be_freed_while_it_is_shared_and_can_right_after(target, stream):
+    producer, consumer = Torch("default"), LIBRARIES[target](stream)
+    x = producer.full(7)
+    with consumer.current():
+        first, second = dl.to(x, target), dl.to(x[:5], target)
+        del second
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.untyped_storage().resize_(0)
+        first * 1  # which compiles the kernel
+        with getattr(consumer, "_kernels", consumer.current)():
+            consumer.stall()
+        doubled = first * 2
+        del first
+        x.untyped_storage().resize_(0)
+        assert producer.values([producer.full(0) for _ in range(8)][-1]) == [0]
+        assert consumer.values(doubled) == [14]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: dl.to(x, "numpy"),
+        lambda x: dl.to(x, "cupy", copy=True),
+        lambda x: dl.explain(x, "cupy"),
+        lambda x: dl.shares_memory(x, x),
+    ],
+)
+def test_a_call_that_shares_nothing_leaves_a_storage_resizable(call):
+    x = Torch().full(7)
+    with CuPy().current():
+        result = call(x)
+    assert x.untyped_storage().resize_(0).nbytes() == 0 and result is not None
+
+
+@pytest.mark.parametrize("stream", ["default", "side"])
 def test_a_loop_on_one_stream_takes_constant_memory(stream):
     ours = LIBRARIES["dlbridge"](stream)
     pool = ours.xp.get_default_memory_pool()
@@ -63,11 +119,12 @@ def test_a_loop_on_one_stream_takes_constant_memory(stream):
 @pytest.mark.parametrize("owner", ["torch", "cupy"])
 def test_a_stream_that_both_frameworks_use_releases_at_once(owner):
     torch, cupy = Torch(), CuPy()
+    pool = cupy.xp.cuda.MemoryPool()  # which no other stream has used
     if owner == "torch":
         cupy.stream = cupy.xp.cuda.Stream.from_external(torch.stream)
     else:
         torch.stream = torch.xp.cuda.ExternalStream(cupy.stream.ptr)
-    with torch.current(), cupy.current():
+    with torch.current(), cupy.current(), cupy.xp.cuda.using_allocator(pool.malloc):
         x = cupy.late(1)
         y, alive = dl.to(x, "torch"), weakref.ref(x)
         del x, y

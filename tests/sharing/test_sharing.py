@@ -36,7 +36,7 @@ def test_one_copy_in_and_none_out(framework):
     source = dl.to(X.copy(), framework)
     with dl.audit(strict=True) as log:
         t = dl.share(source)
-        out = dl.attach(dl.handle(t), framework)
+        out = dl.to(dl.attach(dl.handle(t)), framework, copy=False)
         again = dl.share(out)
     assert [entry.nbytes for entry in log.copies] == [X.nbytes]
     assert type(t) is dl.Tensor and not dl.shares_memory(t, source) and t.data_ptr % 64 == 0

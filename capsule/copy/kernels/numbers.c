@@ -2,6 +2,8 @@
  * the compiler to vectorise. This file also holds the set's table. */
 #include "copy/kernels.h"
 
+#include <float.h>
+#include <math.h>
 #include <string.h>
 
 #ifdef __F16C__
@@ -171,6 +173,19 @@ static bool narrow_to_float16(char *to, const char *from, int64_t count) {
     return to_float16_loop(to, from, count);
 }
 
+static bool to_finite_float32(char *restrict to, const char *restrict from, int64_t count) {
+    const double least_to_overflow = 0x1.ffffffp127;
+    U64 faults = 0;
+    for (int64_t i = 0; i < count; i++) {
+        double value;
+        memcpy(&value, from + 8 * i, sizeof value);
+        faults |= (fabs(value) >= least_to_overflow) & (fabs(value) <= DBL_MAX);
+        float result = (float)value;
+        memcpy(to + 4 * i, &result, sizeof result);
+    }
+    return !faults;
+}
+
 #define QUOTE_NOW(name) #name
 #define QUOTE(name) QUOTE_NOW(name)
 #define CAST_ENTRY(To, From) cast_##From##_##To,
@@ -186,4 +201,5 @@ const Kernels IN_SET(kernels) = {
     .to_bfloat16 = to_bfloat16_loop,
     .from_float16 = widen_float16,
     .to_float16 = narrow_to_float16,
+    .to_finite_float32 = to_finite_float32,
 };

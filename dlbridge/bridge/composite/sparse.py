@@ -209,6 +209,10 @@ def share_compressed(sparse: Sparse, request: Request) -> Any:
             return None
         if form.dtypes is not None and values.dtype not in form.dtypes:
             return None
+        # Between mutable arrays, `copy=False` changes nothing but to raise in place of a copy.
+        is_mutable = framework.read_only != "always" and not any(t.readonly for t in tensors)
+        if not (is_mutable or request.aliases or request.copy is False):
+            return None
         shared = _capsule.to(given, core, copy=False, writable=request.writable)
     except BridgeError:
         return None

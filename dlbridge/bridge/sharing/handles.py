@@ -27,7 +27,7 @@ VERSION = 1
 NOWHERE = Address(0, 0, 0, 0, 0)
 """The address of a tensor with no elements."""
 _FIXED = struct.Struct("<IIQQQQIBB")
-_FLAGS = {1: _capsule.TRAIT_PROTECTED, 2: _capsule.TRAIT_IMMUTABLE, 4: _capsule.TRAIT_PACKED}
+_FLAGS = {1: _capsule.TRAIT_PROTECTED, 2: _capsule.TRAIT_PROMISED, 4: _capsule.TRAIT_PACKED}
 _CHECK_BYTES = 8
 _FORM = re.compile(r"dlb([0-9]{1,6})-(.*)", re.DOTALL)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.devices import Device
 from dlbridge.dtypes import BY_NAME, DType
 from dlbridge.frameworks import framework_named

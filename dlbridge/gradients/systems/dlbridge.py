@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from dlbridge import _capsule, ops, streams
-from dlbridge._capsule import Tensor, to
+from dlbridge._capsule import Tensor
+from dlbridge._capsule import to_alias as to
 from dlbridge.autodiff import ForwardAccumulator, GradientTape
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
@@ -51,7 +52,7 @@ class DlbridgeCallee(Callee):
     xp = ops
 
     def receive(self, x: Any) -> Any:
-        return add_traits(to(x, "dlbridge"), _capsule.TRAIT_IMMUTABLE)
+        return add_traits(to(x, "dlbridge"), _capsule.TRAIT_PROMISED)
 
     def follows(self, x: Any) -> bool:
         return scope.is_followed(x)

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlbridge import dtypes
 from dlbridge import tree as trees
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.devices import Device
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.calls import Call, RunInfo

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlbridge import ops
-from dlbridge._capsule import Tensor, to
+from dlbridge._capsule import Tensor
+from dlbridge._capsule import to_alias as to
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
 from dlbridge.eager import scope

@@ -14,7 +14,8 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from dlbridge import _capsule
-from dlbridge._capsule import Tensor, to
+from dlbridge._capsule import Tensor
+from dlbridge._capsule import to_alias as to
 from dlbridge.bridge import auditing, copy_into
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.calls import Call, RunInfo
@@ -47,7 +48,7 @@ class _Loan:
     def views(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         owner = _Owner([x if self.lends else to(x, "dlbridge", copy=True) for x in buffers])
         self._owner, self._on_host = weakref.ref(owner), buffers[0].device.type == "cpu"
-        immutable = _capsule.TRAIT_IMMUTABLE
+        immutable = _capsule.TRAIT_PROMISED
         return [
             _capsule.describe(
                 x.data_ptr, x.shape, None, x.dtype._key, x.device._pair, immutable, owner

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dlbridge import tree as trees
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType
 from dlbridge.errors import ArgumentError, UnsupportedError

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.bridge import auditing
 from dlbridge.errors import BridgeError, PrecisionWarning
 from dlbridge.gradients import shapes

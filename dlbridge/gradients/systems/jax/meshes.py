@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.gradients import shapes, sharing
 
 Arrays = Sequence[Any]

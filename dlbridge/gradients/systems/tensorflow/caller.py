@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.calls import Call, RunInfo

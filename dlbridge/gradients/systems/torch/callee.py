@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import forward_ad
 
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.bridge import auditing
 from dlbridge.devices import Device
 from dlbridge.dtypes import DType

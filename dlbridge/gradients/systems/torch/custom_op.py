@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dlbridge import dtypes
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.errors import UnsupportedError
 from dlbridge.gradients import shapes, sharing
 from dlbridge.gradients.calls import Call

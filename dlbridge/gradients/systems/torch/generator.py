@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from dlbridge import _capsule, dtypes
-from dlbridge._capsule import to
+from dlbridge._capsule import to_alias as to
 from dlbridge.gradients.systems.torch import private
 
 HAS_CUDA = bool(torch.version.cuda or torch.version.hip)
