@@ -10,7 +10,7 @@ from dlbridge.devices import Device
 from dlbridge.dtypes import DType
 from dlbridge.frameworks.base import Chunks, Composite, Framework, Reading
 from dlbridge.spellings import KnownStream
-from dlbridge.tree import Node
+from dlbridge.tree import Node, Opener
 
 _Pair = tuple[int, int]
 
@@ -253,7 +253,8 @@ def install(
     Request: type[Request] = ...,
     Decision: type[Decision] = ...,
     Columns: type[dict[Any, Any]] = ...,
-    take_apart: Callable[[Any], Node | None] = ...,
+    TextError: type[Exception] = ...,
+    opener: Callable[[Any, Request], Opener] = ...,
     put_together: Callable[[str, Any, list[Any]], Any] = ...,
     step_text: Callable[[Node, int], str] = ...,
     place_error: Callable[[BaseException, str], None] = ...,
@@ -332,7 +333,7 @@ def cross_reading(
     /,
 ) -> Any: ...
 def instance_dict(x: object, /) -> dict[str, Any]: ...
-def map_leaves(function: Callable[[Any, str], Any], tree: Any, /) -> Any: ...
+def map_leaves(function: Callable[[Any, str], Any], tree: Any, opener: Opener, /) -> Any: ...
 def decide(reading: Tensor | Chunks, request: Request, /) -> Decision: ...
 def deliver(tensor: Tensor, target: Target, device: _Pair, writable: bool | None, /) -> Any: ...
 def read(

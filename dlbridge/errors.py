@@ -45,6 +45,10 @@ class RaggedListsError(UnsupportedError):
     """Arrow lists of different lengths, where one dense array was expected."""
 
 
+class TextError(UnsupportedError):
+    """An array of strings. In a container it passes through, as a string does."""
+
+
 class MalformedError(ExchangeError, ValueError):
     """A capsule or a description that breaks its protocol."""
 

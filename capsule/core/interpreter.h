@@ -39,7 +39,8 @@
     X(Request)                                                                                     \
     X(Decision)                                                                                    \
     X(Columns)                                                                                     \
-    X(take_apart)                                                                                  \
+    X(TextError)                                                                                   \
+    X(opener)                                                                                      \
     X(put_together)                                                                                \
     X(step_text)                                                                                   \
     X(place_error)                                                                                 \

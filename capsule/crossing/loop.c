@@ -317,8 +317,8 @@ static PyObject *cross_unusual(Loop *loop, Leaf *leaf, PyObject *readable) {
     if (!reading)
         return NULL;
     if (reading == Py_None)
-        result =
-            loop->one_array ? Py_NewRef(leaf->x) : walk_other(&loop->walk, leaf->x, leaf->place);
+        result = loop->one_array ? Py_NewRef(leaf->x)
+                                 : walk_other(&loop->walk, leaf->x, leaf->place, request);
     else if (PyDict_CheckExact(reading))
         result = cross_table(loop, leaf, reading);
     else if (!(tensor_check(reading) || PyTuple_Check(reading)) || is_to_be_spread(loop->call))
@@ -362,7 +362,8 @@ static PyObject *visit(Walk *walk, PyObject *x, const Place *place) {
     if (source->role == ROLE_VALUE || (source->role == ROLE_CONTAINER && loop->one_array)) {
         result = Py_NewRef(x);
     } else if (source->role == ROLE_CONTAINER) {
-        result = walk_other(walk, x, place);
+        PyObject *request = call_as_python(loop->call);
+        result = request ? walk_other(walk, x, place, request) : NULL;
     } else if (source->role == ROLE_VARIABLE) {
         PyObject *value = PyObject_CallOneArg(source->helper, x);
         result = value ? walk_instead(walk, x, value, place) : NULL;

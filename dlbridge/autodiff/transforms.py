@@ -11,6 +11,7 @@ from dlbridge._capsule import Tensor
 from dlbridge.autodiff import recording
 from dlbridge.autodiff.forward import ForwardAccumulator
 from dlbridge.autodiff.tape import GradientTape
+from dlbridge.bridge.reading import search_for
 from dlbridge.eager.dispatch import as_tensor, is_array
 from dlbridge.eager.errors import describe
 from dlbridge.eager.specs import is_complex
@@ -23,7 +24,11 @@ Function = Callable[..., Any]
 def _fresh(nested: Any) -> tuple[Any, list[Tensor]]:
     """`nested` around new views, and those. Being new, they cannot be confused with a use of the
     same tensor in another argument, in a closure or in an outer derivative."""
-    leaves, structure = tree.split(nested)
+    search = search_for(records="always")
+    leaves, structure = tree.split(nested, search)
+    for x in leaves:
+        if type(x) is not Tensor and not tree.may_be_array(x):
+            search.refuse_if_hiding(x)
     role = "an argument that gets a gradient"
     views = [
         None if x is None else ops.identity(recording.differentiable(as_tensor(x), role))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,32 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge.array_likes import read_array_like, read_if_numbers
 from dlbridge.bridge.decisions import Request
 from dlbridge.bridge.interfaces import read_array_interface, read_cuda_interface
-from dlbridge.errors import BridgeError, NotAnArrayError, UnsupportedError, blamed, type_name
-from dlbridge.frameworks import Consumer, Reading, framework_of, parts, read_arrow
+from dlbridge.errors import (
+    BridgeError,
+    NotAnArrayError,
+    TextError,
+    UnsupportedError,
+    blamed,
+    type_name,
+)
+from dlbridge.frameworks import Consumer, Reading, framework_named, framework_of, parts, read_arrow
 from dlbridge.frameworks.base import Composite, Ragged
 from dlbridge.frameworks.numpy import is_masked, refuse_if_masked
 from dlbridge.tensors import add_traits, as_immutable
-from dlbridge.tree import ARRAY_PROTOCOLS, NEVER_ARRAYS, is_array_like, take_apart
+from dlbridge.tree import (
+    ARRAY_PROTOCOLS,
+    NEVER_ARRAYS,
+    Columns,
+    Node,
+    Opener,
+    Search,
+    is_array_like,
+    map_leaves,
+    may_be_array,
+    opener,
+    take_apart,
+)
+from dlbridge.tree.search import Records
 
 
 def is_capsule(x: object) -> bool:
@@ -122,7 +143,8 @@ def read(x: Any, consumer: Consumer) -> Reading | None:
 def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | Composite | None:
     """The loop has tried the core's routes, and will itself see to memory that it shares."""
     needs_values = consume and request.copy is not False
-    consumer = Consumer(request.framework.core, request.stream, consume, False, needs_values)
+    core = request.framework.core
+    consumer = Consumer(core, request.stream, consume, False, needs_values, request.dtype)
     sharding = request.framework.sharding if request.device is None else None
     if sharding is None:
         return _read_in_python(x, consumer)
@@ -131,7 +153,63 @@ def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | Composi
     return read_any(x, consumer._replace(keeps=consume))  # for a sharded example, it has not
 
 
-def not_an_array(function: str, x: object) -> NotAnArrayError:
+def _is_source(x: Any) -> bool:
+    return may_be_array(x) or framework_of(type(x)) is not None
+
+
+def _has_numbers(array: Any) -> bool:
+    """A NumPy scalar in an object is a setting, as a Python number is."""
+    if isinstance(array, np.ndarray):
+        return array.dtype.kind not in "OSUTMm"
+    return not isinstance(array, np.generic)
+
+
+def search_for(request: Request | None = None, records: Records = "with arrays") -> Search:
+    """The search of a walk that converts every array. It lets an object that is no container keep
+    only those arrays that the request would leave as they are."""
+
+    def is_missed(array: Any) -> bool:
+        is_own = request is not None and framework_of(type(array)) is request.framework
+        return _has_numbers(array) and not (request and is_own and request.changes_nothing())
+
+    return Search(_is_source, records, is_missed)
+
+
+def _opener_for_loop(root: Any, request: Request) -> Opener:
+    """The loop asks only about what it could not read as an array."""
+    search = search_for(request)
+    open_container, links = opener(search)
+
+    def open_or_refuse(x: Any) -> Node | None:
+        node = open_container(x)
+        if node is None and x is not root:  # for which `not_an_array` has the words
+            search.refuse_if_hiding(x)
+        return node
+
+    return open_or_refuse, links
+
+
+def _text_in(x: Any) -> TextError | None:
+    """The refusal of the first array of strings, for a container that has nothing else."""
+    consumer = Consumer(framework_named("dlbridge").core, None, False, False, False)
+    found = []
+
+    def look(leaf: Any, path: str) -> Any:
+        try:
+            reading = read_any(leaf, consumer) if _is_source(leaf) else None
+        except TextError as error:
+            found.append(TextError(f"at {path}: {error}"))
+            return leaf
+        return Columns(reading) if isinstance(reading, dict) else leaf
+
+    with suppress(BridgeError):
+        map_leaves(look, x)
+    return found[0] if found else None
+
+
+def not_an_array(function: str, x: object) -> BridgeError:
+    if function in ("to", "explain", "share") and (refusal := _text_in(x)):
+        return refusal
     advice = "To make one from Python numbers, lists or bytes, use dl.asarray()"
     if isinstance(x, str) and function in ("to", "explain"):
         advice = f"The array comes first, and then the target: dl.{function}(x, 'torch')"
@@ -140,7 +218,7 @@ def not_an_array(function: str, x: object) -> NotAnArrayError:
     elif not isinstance(x, (type, Mapping)) and hasattr(x, "keys") and hasattr(x, "__getitem__"):
         advice = "It is no collections.abc.Mapping, so it was not searched. Pass dict(x)"
     elif not isinstance(x, (*NEVER_ARRAYS, Collection)) and not hasattr(x, "__array__"):
-        advice = "Arrays are found by themselves, and in dicts, lists, tuples and dataclasses"
+        advice = "Arrays are found by themselves, and in containers such as dicts and dataclasses"
     return NotAnArrayError(f"{function}() found no array in this {type_name(x)}. {advice}.")
 
 
@@ -148,4 +226,4 @@ def _refuse_for_no_array(function: str, x: object) -> None:
     raise not_an_array(function, x)
 
 
-_capsule.install(read=_read_for_loop, not_an_array=_refuse_for_no_array)
+_capsule.install(read=_read_for_loop, opener=_opener_for_loop, not_an_array=_refuse_for_no_array)

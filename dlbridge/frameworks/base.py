@@ -41,6 +41,8 @@ class Consumer(NamedTuple):
     """Whether the reading outlasts the call, so that the source must not free that memory."""
     needs_values: bool = True
     """If not, a source that would have to load its values may give only their shape and dtype."""
+    dtype: DType | None = None
+    """The one that was asked for, which makes numbers of Arrow's times and decimals."""
 
     def read(self, x: object) -> Tensor:
         """Reads by the core's route for this type, or else through `__dlpack__`."""

@@ -236,6 +236,7 @@ def _unplace(result: Any, code: int, index: int, source: Any) -> Any:
 
 _copy = jax.jit(jnp.copy)
 _SHORTCUT = _find_shortcut()
+_UNCOMMITS = passes(_can_uncommit)
 _KEEPS_LAYOUTS = jax.__version_info__ >= (0, 11, 2)
 _ONE_CPU = len(_devices_of(CPU)) == 1  # no export says which one an array is from
 
@@ -258,7 +259,7 @@ FRAMEWORK = Framework(
     current_stream=_current_stream,
     spellings=Spellings(device=_device_name),
     device_of=_device_of,
-    unplace=_unplace if passes(_can_uncommit) else None,
+    unplace=_unplace if _UNCOMMITS else None,
     copied_dtypes=_PACKED,
     from_numpy=_from_numpy,
     way=_capsule.WAY_CAPSULE if _SHORTCUT else _capsule.WAY_CALL,
@@ -270,7 +271,7 @@ FRAMEWORK = Framework(
     ),
     internals=lambda: {
         "a quicker import": _SHORTCUT is not None,
-        "results that are not committed to a device": FRAMEWORK.unplace is not None,
+        "results that are not committed to a device": _UNCOMMITS,
     },
     read=_read,
     immutable=True,

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.errors import UnsupportedError
+from dlbridge.errors import TextError, UnsupportedError
 from dlbridge.frameworks.base import Consumer, Framework
 from dlbridge.tensors import add_traits
 
@@ -43,12 +43,21 @@ def _route(kind: type) -> dict[str, Any] | None:
     return None if is_masked(kind) else {"route": _capsule.ROUTE_NDARRAY}
 
 
+def _is_text(array: Any) -> bool:
+    """Objects count if they are strings, of which some may be missing: None, or NaN in pandas."""
+    if array.dtype.kind != "O":
+        return array.dtype.kind in "SUT"
+    others = [x for x in array.flat if not isinstance(x, str | bytes)]
+    are_missing = all(x is None or (isinstance(x, float) and x != x) for x in others)
+    return are_missing and (len(others) < array.size or not array.size)
+
+
 def read_array(array: Any) -> Tensor:
     tensor = _capsule.read_ndarray(array)
     if tensor is None:
         kind = array.dtype.kind if array.dtype.isbuiltin != 2 else ""
         what, advice = _REFUSALS.get(kind, ("this array", "Cast it with .astype()"))
-        raise UnsupportedError(
+        raise (TextError if _is_text(array) else UnsupportedError)(
             f"cannot exchange {what} (dtype {array.dtype}): DLPack has no such type. {advice}."
         )
     return tensor

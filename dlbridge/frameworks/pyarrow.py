@@ -15,10 +15,13 @@ import pyarrow as pa
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, Device
+from dlbridge.dtypes import DType
 from dlbridge.errors import (
+    CastError,
     ExchangeError,
     MalformedError,
     RaggedListsError,
+    TextError,
     UnsupportedError,
     a_type,
 )
@@ -30,6 +33,9 @@ from dlbridge.tensors import add_traits, as_immutable
 _DTYPES = dtypes.FLOATS + dtypes.INTEGERS + dtypes.named("bool")
 _BY_ID = {pa.from_numpy_dtype(dtype.dtype).id: dtype for dtype in _DTYPES}
 _NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
+_STRINGS = pa.string(), pa.large_string(), pa.string_view()
+_BYTES = pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1)
+_TEXTS = {kind.id for kind in (*_STRINGS, *_BYTES)}
 _BYTE = dtypes.BY_NAME["uint8"]._key
 
 
@@ -41,50 +47,128 @@ def _refuse_nulls(array: Any) -> None:
         )
 
 
-def _row_length(array: Any) -> tuple[int, int]:
-    """Where the rows of a list array start in its values, and their one length."""
-    if pa.types.is_fixed_size_list(array.type):
-        return array.offset * array.type.list_size, array.type.list_size
-    if not len(array):
-        return 0, 0
-    offsets = array.offsets.to_numpy()
-    lengths = np.diff(offsets)
+def is_view(kind: Any) -> bool:
+    """The rows of a list view lie anywhere in its values, and may overlap."""
+    return bool(pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind))
+
+
+def is_list(kind: Any) -> bool:
+    types = pa.types
+    is_plain = types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind)
+    return bool(is_plain) or is_view(kind)
+
+
+def wraps_lists(kind: Any) -> bool:
+    """True of Arrow's tensor types, and of Hugging Face's."""
+    return isinstance(kind, pa.BaseExtensionType) and is_list(kind.storage_type)
+
+
+def values_in_order(views: Any) -> Any | None:
+    """Those of a list view, if each row starts where the one before it ends."""
+    starts, sizes = views.offsets.to_numpy(), views.sizes.to_numpy()
+    starts, sizes = starts[sizes > 0], sizes[sizes > 0]
+    if (np.diff(starts) != sizes[:-1]).any():
+        return None
+    return views.values.slice(starts[0] if len(starts) else 0, sizes.sum())
+
+
+def _one_length(lengths: Any) -> int:
     if lengths.min() != lengths.max():
         raise RaggedListsError(
             f"cannot exchange ragged Arrow lists as one dense array: their lengths run from "
             f"{lengths.min()} to {lengths.max()}. Pad them, or pass dl.ragged(column)."
         )
-    return int(offsets[0]), int(lengths[0])
+    return int(lengths[0])
 
 
-def is_list(kind: Any) -> bool:
+def _rows(array: Any) -> tuple[Any | None, int]:
+    """The values of a list array's rows, or None if they lie apart, and the rows' one length."""
+    if pa.types.is_fixed_size_list(array.type):
+        start, length = array.offset * array.type.list_size, array.type.list_size
+    elif not len(array):
+        start, length = 0, 0
+    elif is_view(array.type):
+        return values_in_order(array), _one_length(array.sizes.to_numpy())
+    else:
+        offsets = array.offsets.to_numpy()
+        start, length = int(offsets[0]), _one_length(np.diff(offsets))
+    return array.values.slice(start, len(array) * length), length
+
+
+def _is_countable(kind: Any) -> bool:
+    """Whether an explicit dtype makes numbers of it."""
     types = pa.types
-    return bool(types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind))
+    if types.is_dictionary(kind):
+        return kind.value_type.id in _BY_ID or _is_countable(kind.value_type)
+    is_time = types.is_timestamp(kind) or types.is_date(kind) or types.is_time(kind)
+    return bool(is_time or types.is_duration(kind) or types.is_decimal(kind))
 
 
-def _innermost(array: Any) -> tuple[Any, list[int], list[int]]:
-    """The flat values under an array, its shape as stored, and the order of its axes."""
-    shape, order = [len(array)], [0]
+def _refuse_if_text(kind: Any) -> None:
+    element = kind
+    while inner := getattr(element, "storage_type", None) or getattr(element, "value_type", None):
+        element = inner
+    if element.id in _TEXTS:
+        raise TextError(
+            f"cannot exchange Arrow string data of type {kind}: only numbers, booleans and lists "
+            "of them are tensors. Convert it with .cast(), or leave it out."
+        )
+
+
+def _decoded(array: Any, dtype: DType | None) -> Any:
+    """One step nearer to numbers. Times count their own unit from 1970, or from midnight, and
+    dates count days."""
+    kind = array.type
+    if pa.types.is_run_end_encoded(kind):
+        import pyarrow.compute as pc  # which takes a while
+
+        return pc.run_end_decode(array)
+    if not _is_countable(kind):
+        raise UnsupportedError(
+            f"cannot exchange Arrow data of type {kind}: only numbers, booleans and lists of them "
+            "are tensors. Convert it with .cast(), or leave it out."
+        )
+    if dtype is None:
+        raise UnsupportedError(
+            f"cannot exchange Arrow data of type {kind}: it is not plain numbers. Give it a "
+            "dtype= to make numbers of it, or leave it out."
+        )
+    if pa.types.is_dictionary(kind):
+        return array.dictionary_decode()
+    try:
+        if pa.types.is_decimal(kind):
+            return array.cast(dtype.name if dtype in dtypes.INTEGERS else "float64")
+        counted = array.cast(pa.date32()) if pa.types.is_date64(kind) else array
+    except pa.ArrowInvalid as error:
+        raise CastError(f"cannot cast {kind} to {dtype}: {error}. Choose a float dtype.") from None
+    return counted.view(f"int{counted.type.bit_width}")
+
+
+def _innermost(array: Any, dtype: DType | None) -> tuple[Any, list[int], list[int], bool]:
+    """The flat values under an array, its shape as stored, the order of its axes, and whether
+    getting those values took a copy."""
+    shape, order, is_copy = [len(array)], [0], False
     while True:
         _refuse_nulls(array)
-        kind = array.type
+        kind, extents, permutation = array.type, None, [0]
+        if kind.id in _BY_ID or isinstance(kind, getattr(pa, "Bool8Type", ())):
+            return array, shape, order, is_copy
         if isinstance(kind, pa.FixedShapeTensorType):
-            extents, permutation = kind.shape, kind.permutation or range(len(kind.shape))
+            extents, permutation = kind.shape, kind.permutation or list(range(len(kind.shape)))
+        if wraps_lists(kind):
             array = array.storage
-        elif is_list(kind):
-            extents, permutation = None, [0]
-        elif isinstance(kind, getattr(pa, "Bool8Type", ())) or kind.id in _BY_ID:
-            return array, shape, order
-        else:
-            what = "string data" if "string" in str(kind) else "data"
-            raise UnsupportedError(
-                f"cannot exchange Arrow {what} of type {kind}: only numbers, booleans and lists "
-                "of them are tensors. Convert it with .cast(), or leave it out."
-            )
-        start, length = _row_length(array)
-        array = array.values.slice(start, len(array) * length)
+        elif not is_list(kind):
+            encoded, array = array, _decoded(array, dtype)
+            is_copy = is_copy or _last_address(array) != _last_address(encoded)
+            continue
+        values, length = _rows(array)
+        array, is_copy = (array.flatten(), True) if values is None else (values, is_copy)
         order += [len(shape) + axis for axis in permutation]
         shape += [length] if extents is None else extents
+
+
+def _last_address(array: Any) -> int | None:
+    return getattr(array.buffers()[-1], "address", None)
 
 
 def _traits_of(buffer: Any) -> int:
@@ -94,8 +178,8 @@ def _traits_of(buffer: Any) -> int:
     return _capsule.TRAIT_IMMUTABLE | (0 if buffer.is_mutable else _capsule.TRAIT_PROTECTED)
 
 
-def _read_chunk(array: Any) -> Tensor:
-    values, shape, order = _innermost(array)
+def read_chunk(array: Any, asked: DType | None = None) -> Tensor:
+    values, shape, order, is_copy = _innermost(array, asked)
     dtype = _BY_ID.get(values.type.id, dtypes.BY_NAME["bool"])
     strides = [math.prod(shape[axis + 1 :]) for axis in order]
     shape = [shape[axis] for axis in order]
@@ -106,15 +190,17 @@ def _read_chunk(array: Any) -> Tensor:
     if len(values) != math.prod(shape) or (values.offset + len(values)) * width > 8 * buffer.size:
         raise MalformedError("the Arrow array is malformed: its buffer is shorter than its shape.")
     traits = _traits_of(buffer) | (_capsule.TRAIT_PACKED if width == 1 else 0)
+    if is_copy:  # which nobody else has
+        traits = traits & ~_capsule.TRAIT_IMMUTABLE | _capsule.TRAITS_COPIED
     byte, bit = divmod(values.offset * width, 8)
     address = buffer.address + byte
     return _capsule.describe(address, shape, strides, dtype._key, (CPU, 0), traits, buffer, bit)
 
 
-def _read_chunked(chunked: Any) -> Reading:
+def _read_chunked(chunked: Any, asked: DType | None) -> Reading:
     _refuse_nulls(chunked)
     chunks = [chunk for chunk in chunked.chunks if len(chunk)] or [pa.nulls(0, chunked.type)]
-    parts = tuple(map(_read_chunk, chunks))
+    parts = tuple(read_chunk(chunk, asked) for chunk in chunks)
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
         raise RaggedListsError(
             f"cannot exchange ragged Arrow lists as one dense array: their rows have the shapes "
@@ -129,11 +215,26 @@ def _columns(names: list[str], columns: list[Any]) -> dict[str, Any]:
     return dict(zip(names, columns, strict=True))
 
 
+def _read_buffer(x: Any, consumer: Consumer) -> Tensor:
+    """`resize` frees a ResizableBuffer's memory whoever holds it, so it is never lent. Under an
+    array or a slice it shows as a plain Buffer, like all that Arrow has allocated."""
+    view = _capsule.describe(x.address, (x.size,), None, _BYTE, (CPU, 0), _traits_of(x), x)
+    if not isinstance(x, pa.ResizableBuffer):
+        return view
+    if not consumer.consume:
+        return add_traits(view, _capsule.TRAITS_COPIED & ~_capsule.TRAIT_PRODUCER_COPIED)
+    own = _capsule.empty(view.shape, _BYTE)
+    _capsule.copy(own, view)
+    return add_traits(own, _capsule.TRAITS_COPIED)
+
+
 def _read(x: Any, consumer: Consumer) -> Reading:
     if isinstance(x, pa.Table | pa.RecordBatch):
         return _columns(x.column_names, x.columns)
+    if not isinstance(x, pa.Tensor | pa.Buffer) and x.type.id not in _BY_ID:
+        _refuse_if_text(x.type)
     if isinstance(x, pa.Scalar):
-        row = _read_chunk(pa.repeat(x, 1))
+        row = read_chunk(pa.repeat(x, 1), consumer.dtype)
         traits = row._traits & _capsule.TRAIT_PACKED | _capsule.TRAIT_PRODUCER_COPIED
         shape, strides = row.shape[1:], row.strides[1:]
         return _capsule.describe(
@@ -143,11 +244,11 @@ def _read(x: Any, consumer: Consumer) -> Reading:
         tensor = as_immutable(read_array(x.to_numpy()))
         return tensor if x.is_mutable else add_traits(tensor, _capsule.TRAIT_PROTECTED)
     if isinstance(x, pa.Buffer):
-        return _capsule.describe(x.address, (x.size,), None, _BYTE, (CPU, 0), _traits_of(x), x)
+        return _read_buffer(x, consumer)
     if pa.types.is_struct(x.type):
         _refuse_nulls(x)
         return _columns([field.name for field in x.type], x.flatten())
-    return _read_chunked(x) if isinstance(x, pa.ChunkedArray) else _read_chunk(x)
+    return (_read_chunked if isinstance(x, pa.ChunkedArray) else read_chunk)(x, consumer.dtype)
 
 
 def as_pyarrow(x: Any) -> Any:

@@ -15,7 +15,7 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, Device
 from dlbridge.dtypes import DType
-from dlbridge.errors import DeviceError, ReadOnlyError, UnsupportedError
+from dlbridge.errors import DeviceError, ReadOnlyError, TextError, UnsupportedError
 from dlbridge.frameworks import parts
 from dlbridge.frameworks.base import Composite, Consumer, Framework, passes
 from dlbridge.frameworks.numpy import read_array, read_scalar
@@ -102,7 +102,8 @@ def _read(x: Any, consumer: Consumer) -> Tensor | Composite:
     if isinstance(x, tf.Variable):
         x = x.value()  # shares; a later assignment gives the variable other memory
     if refusal := _refusal(x):
-        raise UnsupportedError(f"cannot exchange {refusal}.")
+        error = TextError if x.dtype == tf.string else UnsupportedError
+        raise error(f"cannot exchange {refusal}.")
     if x.dtype.name not in [dtype.name for dtype in _SMALL]:
         tensor = _capsule.read_capsule(_dlpack.to_dlpack(x), True)  # which waits for its device
         return consumer.hand_over(tensor)

@@ -12,8 +12,7 @@ from dlbridge.errors import a_type
 from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.systems import array_framework
 from dlbridge.tree import Structure
-from dlbridge.tree.inspection import attributes_of
-from dlbridge.tree.nodes import is_model_cache
+from dlbridge.tree.inspection import attributes_of, is_model_cache
 
 _WAYS_TO_NUMBERS = ("__array__", "__arrow_c_array__", "__arrow_c_stream__")
 

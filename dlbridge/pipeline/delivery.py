@@ -118,7 +118,8 @@ def _deliver_ragged(parcel: Parcel) -> Any:
         offsets, _ = _capsule.cross_tree(
             parcel.offsets, request._replace(copy=None, dtype=None, aliases=True)
         )
-    return getattr(parts.of(request.framework.name), "make_ragged", Ragged)(values, offsets)
+    make = getattr(parts.of(request.framework.name), "make_ragged", None)
+    return make(values, offsets, lambda: parcel.offsets) if make else Ragged(values, offsets)
 
 
 def _deliver_sharded(parcel: Parcel, path: str) -> Any:

@@ -8,10 +8,11 @@ so it keeps to plain Python.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from dlbridge import _capsule
-from dlbridge.errors import BridgeError, ExchangeError, blamed
+from dlbridge.errors import BridgeError, ExchangeError, TextError, blamed
 from dlbridge.tree.builders import put_together
 from dlbridge.tree.inspection import (
     ARRAY_PROTOCOLS,
@@ -20,8 +21,10 @@ from dlbridge.tree.inspection import (
     Node,
     has_array_protocol,
     is_array_like,
+    may_be_array,
 )
 from dlbridge.tree.nodes import step_text, steps, take_apart
+from dlbridge.tree.search import Search
 from dlbridge.tree.structures import (
     LEAF,
     Structure,
@@ -42,6 +45,8 @@ __all__ = [
     "NEVER_ARRAYS",
     "Columns",
     "Node",
+    "Opener",
+    "Search",
     "Structure",
     "arrange",
     "flatten",
@@ -50,6 +55,8 @@ __all__ = [
     "is_opaque",
     "leaves_like",
     "map_leaves",
+    "may_be_array",
+    "opener",
     "paths",
     "put_together",
     "split",
@@ -65,15 +72,23 @@ class Columns(dict[Any, Any]):
     """What the function of `map_leaves` returns for a table, so that its columns are walked."""
 
 
-map_leaves = _capsule.map_leaves
-"""Rebuilds a tree around `function(leaf, path)`. What occurs twice is visited once."""
+Opener = tuple[Callable[[Any], Node | None], list[Node] | None]
+"""For one walk in C: its `take_apart`, and the list in which that leaves the links."""
 
 
-def _take_apart_or_refuse(x: Any) -> Node | None:
-    try:
-        return take_apart(x)
-    except Exception as error:
-        raise blamed(x, error, "Pass its arrays in a dict") from error
+def opener(search: Search) -> Opener:
+    def take_apart_or_refuse(x: Any) -> Node | None:
+        try:
+            return take_apart(x, search)
+        except Exception as error:
+            raise blamed(x, error, "Pass its arrays in a dict") from error
+
+    return take_apart_or_refuse, search.links
+
+
+def map_leaves(function: Callable[[Any, str], Any], tree: Any, search: Search | None = None) -> Any:
+    """Rebuilds a tree around `function(leaf, path)`. What occurs twice is visited once."""
+    return _capsule.map_leaves(function, tree, opener(search or Search()))
 
 
 def _put_together_or_refuse(tag: str, detail: Any, values: list[Any]) -> Any:
@@ -93,7 +108,7 @@ def _place_error(error: BaseException, path: str) -> None:
 
 _capsule.install(
     Columns=Columns,
-    take_apart=_take_apart_or_refuse,
+    TextError=TextError,
     put_together=_put_together_or_refuse,
     step_text=step_text,
     place_error=_place_error,

@@ -5,9 +5,16 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
-from dlbridge.tree.inspection import Kept, instance_dict, is_array_like, torch_nodes
+from dlbridge.tree.inspection import Kept, instance_dict, is_array_like
+from dlbridge.tree.pytrees import torch_nodes
+from dlbridge.tree.records import build_graph, model_state
+
+
+def _blank(kind: Any) -> Any:
+    return (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
 
 
 def _holding(kind: Any, storage: str, keys: Any, items: list[Any], state: dict[str, Any]) -> Any:
@@ -38,10 +45,19 @@ def _holding(kind: Any, storage: str, keys: Any, items: list[Any], state: dict[s
         return result
     if storage == "attributes":
         state.update(zip(keys, items, strict=True))
+    elif storage == "pydantic":
+        state.update(model_state(dict(zip(keys, items, strict=True)), state))
     else:
         is_mapping = issubclass(kind, Mapping)
         state[storage[1:]] = dict(zip(keys, items, strict=True)) if is_mapping else items
-    return object.__new__(kind)
+    return _blank(kind)
+
+
+def _set_attribute(x: Any, name: str, value: Any) -> None:
+    if isinstance(getattr(type(x), name, None), property) and type(x).__dictoffset__:
+        instance_dict(x)[name] = value
+    else:
+        object.__setattr__(x, name, value)
 
 
 def _build_object(detail: Any, values: list[Any]) -> Any:
@@ -51,16 +67,15 @@ def _build_object(detail: Any, values: list[Any]) -> Any:
     state.update(zip(names, values[len(keys) :], strict=True))
     for name, place in aliases:
         state[name] = items[place]
+    if storage == "graph":
+        return build_graph(kind, dict(zip(keys, items, strict=True)), state)
     try:
         result = _holding(kind, storage, keys, items, state)
     except TypeError:  # a type written in C, with state of its own
         is_mapping = issubclass(kind, Mapping) or storage == "attributes"
         return dict(zip(keys, items, strict=True)) if is_mapping else items
     for name, value in state.items():
-        if isinstance(getattr(kind, name, None), property) and kind.__dictoffset__:
-            instance_dict(result)[name] = value
-        else:
-            object.__setattr__(result, name, value)
+        _set_attribute(result, name, value)
     return result
 
 
@@ -93,6 +108,11 @@ def put_together(tag: str, detail: Any, values: list[Any]) -> Any:
         return torch_nodes()[detail[0]].unflatten_fn(values, detail[1].values["context"])
     if tag == "object":
         return _build_object(detail, values)
+    if tag == "link":
+        owner, value = values
+        if type(owner) not in (dict, list):  # which have lost all their attributes
+            _set_attribute(owner, detail, value)
+        return owner
     kind, items = detail[0], dict(zip(detail[1], values, strict=True))
     if tag == "tensordict":
         return _build_tensordict(kind, items, detail[2])

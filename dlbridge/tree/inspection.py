@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
-from collections import UserDict, UserList, deque
+from collections import deque
 from collections.abc import Collection, Iterable
 from enum import Enum
 from typing import Any
@@ -19,9 +17,9 @@ NEVER_ARRAYS = (str, bytes, int, float, complex, type(None), type)
 """Whatever protocols they have. NumPy's scalars derive from some, and are told apart earlier."""
 BUILT_IN_CONTAINERS = (dict, list, tuple, deque)
 ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
-_PLAIN = frozenset({str, bytes, bool, int, float, type(None)})
+PLAIN = frozenset({str, bytes, bool, int, float, type(None)})
 VALUES = (*NEVER_ARRAYS, Enum)
-_SEARCH_DEPTH = 16
+_MARKS = ("__array__", "__arrow_c_array__", "__arrow_c_stream__", "nnz")
 
 
 def has_array_protocol(kind: type) -> bool:
@@ -36,15 +34,27 @@ def is_array_like(x: Any) -> bool:
     )
 
 
+def may_be_array(x: Any) -> bool:
+    """Or a table, or a sparse array."""
+    return has_array_protocol(type(x)) or any(hasattr(type(x), name) for name in _MARKS)
+
+
 class Kept:
     """What a container has besides its children. Those values need not be hashable."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
+    key: object = None
+    """What is compared in their place, if anything. Stored modules may have none."""
+
+    def __init__(self, values: dict[str, Any], key: object = None) -> None:
+        self.values, self.key = values, key
 
     def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kept):
+            return False
         try:
-            return isinstance(other, Kept) and self.values == other.values
+            if self.key is None:
+                return self.values == other.values
+            return self.key == other.key
         except (ValueError, RuntimeError):  # an array deep inside has no truth value
             return False
 
@@ -52,15 +62,17 @@ class Kept:
         return hash(tuple(self.values))
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any, depth: int = 4) -> bool:
+    """A value, or a small nesting of tuples of them."""
     if type(value) is tuple:
-        return all(_is_constant(item) for item in value)
-    return isinstance(value, VALUES)
+        is_small = depth > 0 and len(value) <= 16
+        return is_small and all(is_constant(item, depth - 1) for item in value)
+    return type(value) in PLAIN or (issubclass(type(value), VALUES) and not is_array_like(value))
 
 
 def keep(values: dict[str, Any]) -> Kept | tuple[Any, ...] | None:
     """As pairs where they can be, since torch.compile takes only those for a constant."""
-    if all(_is_constant(value) for value in values.values()):
+    if all(is_constant(value) for value in values.values()):
         return tuple(values.items()) or None
     return Kept(values)
 
@@ -106,50 +118,19 @@ def stored_items(x: Any) -> Collection[Any]:
     return items
 
 
-def _contents(x: Any) -> Iterable[Any]:
-    """The items and attributes of the containers that can be read with no code of the user's."""
-    kind = type(x)
-    if issubclass(kind, dict):
-        return [*dict.values(x), *attributes_of(x).values()]
-    if issubclass(kind, BUILT_IN_CONTAINERS):
-        is_exact = kind is list or kind is tuple
-        return x if is_exact else [*stored_items(x), *attributes_of(x).values()]
-    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, (UserDict, UserList))
-    return attributes_of(x).values() if is_record else ()
+def fields_of(x: Any, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of the named fields that are set, and the other attributes."""
+    fields = {name: getattr(x, name) for name in names if hasattr(x, name)}
+    return fields, {name: value for name, value in attributes_of(x).items() if name not in fields}
 
 
-def holds_array(value: Any, owner: Any) -> bool:
-    """False for what leads back to its owner, or goes on and on: a link to a parent, for one."""
-    if type(value) in _PLAIN:
-        return False
-    found, level = False, [value]
-    for _ in range(_SEARCH_DEPTH):
-        below: list[Any] = []
-        for each in level:
-            if type(each) is dict:
-                below.extend(each.values())
-            elif each is owner:
-                return False
-            elif is_array_like(each):
-                found = True
-            else:
-                below.extend(_contents(each))
-        level = list({id(each): each for each in below if type(each) not in _PLAIN}.values())
-        if not level:
-            return found
-    return False
+def derives_from(kind: type, package: str, name: str) -> bool:
+    return any(
+        base.__name__ == name and str(base.__module__).partition(".")[0] == package
+        for base in kind.__mro__
+    )
 
 
-def torch_nodes() -> Any:
-    """PyTorch's pytree registry has no public name."""
-    try:
-        from torch.utils._pytree import SUPPORTED_NODES
-    except ImportError:
-        warnings.warn(
-            "dlbridge cannot find this PyTorch's pytree registry, so the arrays inside classes "
-            "that are registered there are left as they are. Upgrade dlbridge.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return {}
-    return SUPPORTED_NODES
+def is_model_cache(kind: type) -> bool:
+    """Those of Hugging Face's models are in most results, and are no pytrees by default."""
+    return any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)

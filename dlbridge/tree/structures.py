@@ -7,18 +7,22 @@ those can. torch.compile traces this file, so it keeps to plain Python.
 from __future__ import annotations
 
 import dataclasses
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
 from dlbridge._capsule import Tensor
 from dlbridge.errors import ArgumentError
 from dlbridge.tree.builders import put_together
+from dlbridge.tree.inspection import is_array_like
 from dlbridge.tree.nodes import steps, take_apart
+from dlbridge.tree.search import Search, Test
 
 Structure = tuple[Any, ...]
-"""`LEAF`, or a node's tag, what is needed to rebuild it, and the structures of its children."""
+"""`LEAF`, or a node's tag, what is needed to rebuild it, and the structures of its children. If
+attributes lead back to their containers, the root is "linked": the tree, and then each "link",
+in which a container that came before is "built", with its number."""
 
 LEAF: Structure = ("leaf", None, ())
 _PLAIN = (type(None), bool, int, str, bytes)
@@ -34,50 +38,95 @@ def is_opaque(x: Any) -> bool:
     )
 
 
-def flatten(x: Any, is_leaf: Callable[[Any], object] | None, leaves: list[Any]) -> Structure:
-    """The structure of `x`, whose leaves are appended to `leaves`. With no `is_leaf`, all that is
-    no container is a leaf."""
-    kind = type(x)
-    detail: Any
-    if kind is tuple or kind is list:
-        tag, detail, children = "sequence", kind, x
-    elif kind is dict:
-        tag, detail, children = "mapping", (kind, tuple(x)), x.values()
-    elif kind is Tensor if is_leaf is None else is_leaf(x):
-        leaves.append(x)
-        return LEAF
-    elif (node := take_apart(x)) is not None:
-        tag, detail, children = node
-    elif is_leaf is None:
-        leaves.append(x)
-        return LEAF
-    elif kind in _SIGNED_ZEROS:
-        return "static", (x, kind, x == 0 and str(x)), ()  # this tells 0.0 from -0.0
-    else:
-        return "static", (x, kind), ()  # and the type tells 1 from True
-    return tag, detail, tuple([flatten(child, is_leaf, leaves) for child in children])
+class _Flattening:
+    """With no `is_leaf`, all that is no container is a leaf."""
+
+    def __init__(self, is_leaf: Test | None, leaves: list[Any], search: Search) -> None:
+        self.is_leaf, self.leaves, self.search = is_leaf, leaves, search
+        self.containers: list[Any] = []
+        """In the order in which `unflatten` finishes them."""
+        self.places: dict[int, list[int]] = {}
+        """Theirs in that list, once there are links to follow."""
+
+    def visit(self, x: Any) -> Structure:
+        kind, is_leaf = type(x), self.is_leaf
+        detail: Any
+        if self.places and id(x) in self.places:
+            return "built", self.places[id(x)][0], ()
+        if kind is tuple or kind is list:
+            tag, detail, children = "sequence", kind, x
+        elif kind is dict:
+            items = x.copy()  # which another thread cannot change
+            tag, detail, children = "mapping", (kind, tuple(items)), items.values()
+        elif kind is Tensor if is_leaf is None else is_leaf(x):
+            self.leaves.append(x)
+            return LEAF
+        elif (node := take_apart(x, self.search)) is not None:
+            tag, detail, children = node
+        elif is_leaf is None:
+            self.leaves.append(x)
+            return LEAF
+        elif kind in _SIGNED_ZEROS:
+            return "static", (x, kind, x == 0 and str(x)), ()  # this tells 0.0 from -0.0
+        else:
+            return "static", (x, kind), ()  # and the type tells 1 from True
+        structure = tag, detail, tuple([self.visit(child) for child in children])
+        if self.places:
+            self.places[id(x)] = [len(self.containers)]
+        self.containers.append(x)
+        return structure
+
+    def run(self, root: Any) -> Structure:
+        structure = self.visit(root)
+        if not self.search.links:
+            return structure
+        for place, container in enumerate(self.containers):
+            self.places.setdefault(id(container), []).append(place)
+        links, met = [], Counter[tuple[int, str]]()
+        for _, name, (owner, value) in self.search.links:  # to which `visit` may add
+            place = self.places[id(owner)][met[id(owner), name]]  # it may occur several times
+            met[id(owner), name] += 1
+            links.append(("link", name, (("built", place, ()), self.visit(value))))
+        return "linked", None, (structure, *links)
 
 
-def split(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(x: Any, is_leaf: Test, leaves: list[Any]) -> Structure:
+    """The structure of `x`, whose leaves are appended to `leaves`. A record is a static value, so
+    that a wrapped function gets the very object."""
+    search = Search(lambda each: is_array_like(each) or is_leaf(each), "never")
+    return _Flattening(is_leaf, leaves, search).run(x)
+
+
+def split(tree: Any, search: Search | None = None) -> tuple[list[Any], Structure]:
     """All that is no container, and the structure around it."""
+    if type(tree) is Tensor:
+        return [tree], LEAF
     leaves: list[Any] = []
     try:
-        return leaves, flatten(tree, None, leaves)
+        return leaves, _Flattening(None, leaves, search or Search(is_array_like)).run(tree)
     except RecursionError:
         raise ArgumentError("the container holds itself, or is nested too deeply.") from None
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return _build(structure, iter(leaves))
+    return _build(structure, iter(leaves), [])
 
 
-def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _build(structure: Structure, leaves: Iterator[Any], built: list[Any]) -> Any:
     tag, detail, children = structure
     if tag == "leaf":
         return next(leaves)
     if tag == "static":
         return detail[0]
-    return put_together(tag, detail, [_build(child, leaves) for child in children])
+    if tag == "built":
+        return built[detail]
+    values = [_build(child, leaves, built) for child in children]
+    if tag == "linked":
+        return values[0]
+    result = put_together(tag, detail, values)
+    if tag != "link":
+        built.append(result)
+    return result
 
 
 def paths(structure: Structure, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
@@ -85,8 +134,13 @@ def paths(structure: Structure, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[
     tag, detail, children = structure
     if tag == "leaf":
         yield prefix
-    for step, child in zip(steps(tag, detail, len(children)), children, strict=True):
-        yield from paths(child, (*prefix, step))
+    elif tag == "linked":
+        yield from paths(children[0], prefix)
+        for number, (_, name, (_, value)) in enumerate(children[1:]):
+            yield from paths(value, (*prefix, name, number))
+    else:
+        for step, child in zip(steps(tag, detail, len(children)), children, strict=True):
+            yield from paths(child, (*prefix, step))
 
 
 def arrange(structure: Structure, like: Structure) -> list[int] | None:
@@ -111,12 +165,18 @@ def _children_like(structure: Structure, tree: Any) -> list[Any] | None:
     tag, detail, children = structure
     if tree is None:
         return [None] * len(children)
-    if (node := take_apart(tree)) is None or len(node[2]) != len(children):
+    if tag == "linked":
+        has_own_leaves = any(True for link in children[1:] for _ in paths(link))
+        return None if has_own_leaves else [tree, *[None] * (len(children) - 1)]
+    node = take_apart(tree, Search(is_array_like, "always"))
+    if node is None or len(node[2]) != len(children):
         return None
-    if not (tag == "mapping" and detail[0] is dict):
-        return list(node[2])
-    is_alike = isinstance(tree, dict) and tree.keys() == set(detail[1])
-    return [tree[key] for key in detail[1]] if is_alike else None
+    own, given = steps(tag, detail, len(children)), steps(node[0], node[1], len(children))
+    if set(own) == set(given):  # perhaps in another order
+        by_step = dict(zip(given, node[2], strict=True))
+        if len(by_step) == len(children):
+            return [by_step[step] for step in own]
+    return None if tag == "mapping" and detail[0] is dict else list(node[2])
 
 
 def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:

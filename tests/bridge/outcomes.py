@@ -138,7 +138,7 @@ KEYWORDS = [
     {"copy": False, "writable": False},
     {"stream": 1},
 ]
-NEWER_ERRORS = ["RaggedListsError"]  # each derives from the one that release 0.1 raised
+NEWER_ERRORS = ["RaggedListsError", "TextError"]  # each derives from what release 0.1 raised
 
 
 def sketch(x):

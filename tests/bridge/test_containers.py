@@ -228,7 +228,7 @@ def test_attributes_are_kept_and_their_arrays_converted():
     source = Settings("run", x=np.ones(2))
     source.parent = source
     result = dl.to(source, "torch")
-    assert result.name == "run" and result.x is result["x"] and result.parent is source
+    assert result.name == "run" and result.x is result["x"] and result.parent is result
     assert torch.is_tensor(result.weights[0])
     assert dl.to(collections.deque([np.ones(1)], 3), "torch").maxlen == 3
     assert dl.to(collections.defaultdict(list, x=np.ones(1)), "torch")["new"] == []

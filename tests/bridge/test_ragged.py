@@ -171,3 +171,16 @@ def test_bad_offsets_are_refused(offsets, message):
 def test_refusals(make, message):
     with pytest.raises(dl.BridgeError, match=message):
         dl.ragged(make())
+
+
+@pytest.mark.parametrize("rows", [[[1.0], [2.0, 3.0], [], [4.0, 5.0]], [[1.0, 2.0]] * 3])
+def test_a_jagged_result_pads_to_its_longest_row(rows):
+    column, shapes = pa.array(rows), []
+    (batch,) = dl.pipeline.batches(pa.table({"t": column}), "torch", ragged=["t"])
+    crossed = dl.to(dl.ragged(column), "torch")
+    sliced = dl.to(dl.ragged(pa.array([[9.0] * 5, *rows])[1:]), "torch")
+    cast = dl.to(crossed, "torch", dtype="float32")
+    wrapped = dl.wrap(lambda x: shapes.append(x.to_padded_tensor(0).shape) or x.values(), "torch")
+    wrapped(dl.to(crossed, "numpy"))
+    shapes += [x.to_padded_tensor(0).shape for x in (batch["t"], crossed, sliced, cast)]
+    assert shapes == [(len(rows), 2)] * 5

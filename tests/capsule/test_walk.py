@@ -51,9 +51,12 @@ def test_deep_containers_on_a_small_stack(depth):
 def test_each_allocation_of_a_walk_may_fail():
     pytest.importorskip("_testcapi")
     printed = run_python("""
+        import collections
         from tests.capsule.test_stress import fail_each_allocation
         a = np.arange(6.0)
         tree = {"a": [a, (a[1:], {"b": a[2:]})], "c": [[a[n:]] for n in range(6)]}
+        tree["d"] = collections.OrderedDict(x=a[3:], y=[a[4:]])
+        tree["d"]._metadata = {}
         print(fail_each_allocation(lambda: dl.to(tree, "dlbridge"), a) > 20)
     """)
     assert printed == "True"

@@ -1,3 +1,4 @@
+import argparse
 import itertools
 import types
 
@@ -136,4 +137,4 @@ def test_what_is_no_array_gets_advice_that_fits():
     with pytest.raises(TypeError, match="state_dict"):
         dl.to(torch.nn.Linear(1, 1), "numpy")
     with pytest.raises(TypeError, match="dataclasses"):
-        dl.to(types.SimpleNamespace(a=A), "torch")
+        dl.to(argparse.Namespace(a=A), "torch")

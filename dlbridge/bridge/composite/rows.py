@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,27 +58,31 @@ def checked(values: Any, offsets: Any, is_loose: bool, crossing: Crossing) -> _C
     )
 
 
+def _host_offsets(chunks: list[_Chunk], crossing: Crossing) -> Any:
+    pieces, done = [np.zeros(1, np.int64)], 0
+    for chunk in chunks:
+        ends = _capsule.as_ndarray(crossing.host_indices(chunk.offsets))[1:]
+        pieces.append(ends + np.int64(done - chunk.start))
+        done += chunk.length
+    return np.concatenate(pieces)
+
+
 def _offsets(chunks: list[_Chunk], crossing: Crossing) -> Part | Made:
     if len(chunks) == 1 and not chunks[0].start:
         return chunks[0].offsets
-
-    def join() -> Any:
-        pieces, done = [np.zeros(1, np.int64)], 0
-        for chunk in chunks:
-            ends = _capsule.as_ndarray(crossing.host_indices(chunk.offsets))[1:]
-            pieces.append(ends + np.int64(done - chunk.start))
-            done += chunk.length
-        return np.concatenate(pieces)
-
+    join = partial(_host_offsets, chunks, crossing)
     like, count = chunks[0].offsets.tensor, sum(chunk.offsets.tensor.size - 1 for chunk in chunks)
     if len(chunks) > 1:
         return Made((count + 1,), like.dtype, like, join, "the rows lie in chunks", "chunked")
     return Made((count + 1,), like.dtype, like, join, "the offsets have to start at 0")
 
 
-def _cross_values(chunks: list[_Chunk], crossing: Crossing, is_own: bool) -> Any:
+def _cross_values(chunks: list[_Chunk], crossing: Crossing, is_own: bool, is_gathered: bool) -> Any:
     request, path = crossing.request, f"{crossing.path}.values"
     readings = [crossing.read(chunk.values, "values of a ragged array", is_own) for chunk in chunks]
+    if len(chunks) == 1 and is_gathered and isinstance(first := readings[0], Tensor):
+        made = crossing.remade(Part(first, chunks[0].values), "the rows of the list view lie apart")
+        return crossing.part(".values", made, request, True)
     if len(chunks) == 1:
         return _capsule.cross_tree(chunks[0].values, request, crossing.observer, path)[0]
     pieces = [piece for piece in readings if isinstance(piece, Tensor)]
@@ -93,12 +98,15 @@ def _cross_values(chunks: list[_Chunk], crossing: Crossing, is_own: bool) -> Any
     return _capsule.cross_reading(reading, request, path)
 
 
-def _cross_parts(rows: Rows, crossing: Crossing, is_own: bool) -> Ragged:
+def _cross_parts(rows: Rows, crossing: Crossing, is_own: bool, make: Any = None) -> Any:
     chunks = [checked(values, offsets, rows.is_loose, crossing) for values, offsets in rows.chunks]
     own, total = chunks[0].offsets.tensor.dtype, sum(chunk.length for chunk in chunks)
     dtype = crossing.index_type((32, 64), own, total, crossing.request.framework.title)
     offsets = crossing.indices(".offsets", _offsets(chunks, crossing), dtype)
-    return Ragged(_cross_values(chunks, crossing, is_own), offsets)
+    values = _cross_values(chunks, crossing, is_own, rows.is_gathered)
+    if make is None or crossing.observer is not None:
+        return Ragged(values, offsets)
+    return make(values, offsets, partial(_host_offsets, chunks, crossing))
 
 
 def cross(x: Any, rows: Rows, crossing: Crossing) -> Any:
@@ -116,10 +124,8 @@ def cross(x: Any, rows: Rows, crossing: Crossing) -> Any:
         values = crossing.read(rows.chunks[0][0], "values", True)
         if isinstance(values, Tensor) and crossing.changes_nothing(values):
             return x
-    crossed = _cross_parts(rows, crossing, is_own)
-    if crossing.observer is not None:
-        return x
-    return make(*crossed) if make else crossed
+    crossed = _cross_parts(rows, crossing, is_own, make)
+    return crossed if crossing.observer is None else x
 
 
 def parts_of(rows: Rows) -> list[Any]:
@@ -158,4 +164,6 @@ def ragged(x: Any) -> Ragged:
             f"ragged() takes an Arrow list column, a jagged tensor or a RaggedTensor, not "
             f"{a_type(x)}. To make one from its parts, use dl.Ragged(values, offsets)."
         )
-    return _cross_parts(rows, Crossing(Request(target), None, ""), target is framework)
+    crossing = Crossing(Request(target), None, "")
+    result: Ragged = _cross_parts(rows, crossing, target is framework)
+    return result

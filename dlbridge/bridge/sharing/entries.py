@@ -9,7 +9,7 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import fill
-from dlbridge.bridge.reading import not_an_array, read
+from dlbridge.bridge.reading import not_an_array, read, search_for
 from dlbridge.bridge.sharing import arenas, handles, sending
 from dlbridge.bridge.sharing.arenas import ALIGNMENT, Block, View
 from dlbridge.bridge.sharing.opening import IS_BUILT, Address, GoneError
@@ -58,6 +58,8 @@ class _Copy:
         self, source: Tensor | Chunks, dtype: dtypes.DType, offset: int, path: str
     ) -> None:
         self.source, self.dtype, self.offset, self.path = source, dtype, offset, path
+        self.stand_in = add_traits(source.parts[0] if isinstance(source, Chunks) else source, 0)
+        """Until then, an array in its place, so that each container stays what it was."""
 
     def make(self, block: Block) -> None:
         source = self.source
@@ -71,12 +73,15 @@ class _Copy:
 
 class _Plan:
     def __init__(self) -> None:
+        self.search = search_for()
         self.copies: dict[object, _Copy] = {}
         self.end, self.arrays = ALIGNMENT, 0
 
     def leaf(self, x: Any, path: str) -> Any:
         reading = read(x, _OURS)
         if reading is None:
+            if path:
+                self.search.refuse_if_hiding(x)
             return x
         if isinstance(reading, dict):
             return Columns(reading)
@@ -101,7 +106,7 @@ class _Plan:
             self.copies[key] = _Copy(reading, first.dtype, self.end, path)
             self.end += math.prod(reading.shape) * first.dtype.itemsize
             self.end += -self.end % ALIGNMENT
-        return self.copies[key]
+        return self.copies[key].stand_in
 
 
 def share(x: Any) -> Any:
@@ -122,7 +127,7 @@ def share(x: Any) -> Any:
     _check_platform("share")
     sending.teach_picklers()
     plan = _Plan()
-    planned = map_leaves(plan.leaf, x)
+    planned = map_leaves(plan.leaf, x, plan.search)
     if not plan.arrays:
         raise not_an_array("share", x)
     if not plan.copies:
@@ -131,7 +136,8 @@ def share(x: Any) -> Any:
     block.published = True
     for copy in plan.copies.values():
         copy.make(block)
-    return map_leaves(lambda leaf, _: leaf.result if type(leaf) is _Copy else leaf, planned)
+    results = {id(copy.stand_in): copy.result for copy in plan.copies.values()}
+    return map_leaves(lambda leaf, _: results.get(id(leaf), leaf), planned)
 
 
 def handle(x: Any) -> str:

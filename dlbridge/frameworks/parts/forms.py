@@ -68,6 +68,8 @@ class Rows(Composite):
     """The values and the offsets of each."""
     is_loose: bool = False
     """Whether there may be values before the first row and after the last, as in a slice."""
+    is_gathered: bool = False
+    """Whether the values are a copy, since the source's rows lay apart."""
 
 
 @dataclass(slots=True)

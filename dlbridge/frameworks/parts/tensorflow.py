@@ -73,7 +73,7 @@ def build_traced(sparse: Sparse) -> Any:
     return tf.SparseTensor(places[:, None] // steps % tf.constant(shape, tf.int64), values, shape)
 
 
-def make_ragged(values: Any, offsets: Any) -> Any:
+def make_ragged(values: Any, offsets: Any, host_offsets: object = None) -> Any:
     return tf.RaggedTensor.from_row_splits(values, offsets, validate=False)
 
 

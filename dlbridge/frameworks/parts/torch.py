@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -91,8 +92,15 @@ def add_up(values: Any, order: Any, groups: Any, count: int) -> Any:
     return values.new_zeros((count, *values.shape[1:])).index_add(0, groups, values[order])
 
 
-def make_ragged(values: Any, offsets: Any) -> Any:
-    return torch.nested.nested_tensor_from_jagged(values, offsets)
+def make_ragged(values: Any, offsets: Any, host_offsets: Callable[[], Any] | None = None) -> Any:
+    """PyTorch pads to the length of all the values, unless it is told that of the longest row.
+    `host_offsets` gives them as a NumPy array, which may save a wait for the device."""
+    ends = offsets if host_offsets is None else host_offsets()
+    lengths = ends[1:] - ends[:-1]
+    least, most = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
+    return torch.nested.nested_tensor_from_jagged(
+        values, offsets, min_seqlen=least, max_seqlen=most
+    )
 
 
 SPARSE = SparseForm(
