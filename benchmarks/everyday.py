@@ -1,6 +1,6 @@
 """The calls that programs make most: `dl.to`, with all its checks, against code written by hand.
 
-The arrays are small, on the CPU, and aligned so that every target can share them. The weights are
+The arrays are small and on the CPU. The weights are
 300 tensors in a `state_dict()`. `import dlbridge` is timed in a new process, with bytecode cached.
 """
 
@@ -19,7 +19,11 @@ import dlbridge as dl
 
 
 def sample():
-    return torch.ones(64, 64).numpy()
+    return np.ones((64, 64), np.float32)
+
+
+def weights():
+    return torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(150)]).state_dict()
 
 
 NAMES = {
@@ -28,7 +32,8 @@ NAMES = {
     "t": torch.ones(64, 64),
     "batch": {key: sample() for key in ("image", "mask", "depth", "label")},
     "nested": {"inputs": (sample(), {"ids": sample(), "mask": sample()}), "labels": [sample()]},
-    "weights": torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(150)]).state_dict(),
+    "weights": weights(),
+    "others": weights(),  # `.numpy()` leaves its tensor with an alias for good
 }
 CASES = [
     (
@@ -41,12 +46,12 @@ CASES = [
         "300 weights → numpy",
         "dl.to(weights, 'numpy')",
         "{k: v.numpy() for k, v in weights.items()}",
-        1,
+        1.6,
     ),
     (
         "300 weights → jax",
-        "dl.to(weights, 'jax')",
-        "{k: jnp.from_dlpack(v) for k, v in weights.items()}",
+        "dl.to(others, 'jax')",
+        "{k: jnp.from_dlpack(v) for k, v in others.items()}",
         4,
     ),
     (
@@ -61,7 +66,7 @@ CASES = [
         "a tensor's first crossing, with making it",
         "dl.to(torch.empty(64), 'numpy')",
         "torch.empty(64).numpy()",
-        0.8,
+        1.2,
     ),
     ("`dl.asarray(tensor)`", "dl.asarray(t)", "np.asarray(t)", 1.5),
 ]

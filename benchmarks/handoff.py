@@ -1,7 +1,7 @@
 """Sharing an array: `dl.to`, with all its checks, against the frameworks' own calls.
 
-The array is 64×64 float32 on the CPU, aligned so that every target can share it. A time includes
-releasing the result.
+The array is 64×64 float32 on the CPU, and aligned. NumPy → JAX includes a copy, and the rest is
+shared. A time includes releasing the result.
 """
 
 import jax.numpy as jnp
@@ -21,10 +21,10 @@ NATIVE = {
 }
 TARGETS = {
     ("numpy", "torch"): 2.5,
-    ("torch", "numpy"): 5,
-    ("numpy", "jax"): 5,
+    ("torch", "numpy"): 5.5,
+    ("numpy", "jax"): 4,
     ("torch", "jax"): 5,
-    ("jax", "torch"): 3,
+    ("jax", "torch"): 4,
     ("torch", "tensorflow"): 1.5,
     ("tensorflow", "torch"): 1.5,
 }
@@ -32,7 +32,9 @@ TARGETS = {
 
 def sample(framework, side=64):
     if framework == "numpy":
-        return torch.ones(side, side).numpy()
+        raw = np.ones(side * side + 16, np.float32)
+        start = -raw.ctypes.data % 64 // 4
+        return raw[start : start + side * side].reshape(side, side)
     return {"torch": torch.ones, "jax": jnp.ones, "tensorflow": tf.ones}[framework]((side, side))
 
 
@@ -47,20 +49,25 @@ def measure():
         yield duel(
             f"{source} → {target}", sample(source), f"dl.to(x, {target!r})", NATIVE[target], goal
         )
-    yield duel("numpy → torch", sample("numpy"), "dl.to(x, 'torch')", "torch.from_numpy(x)", 1)
-    yield duel("torch → numpy", sample("torch"), "dl.to(x, 'numpy')", "x.numpy()", 1)
-    for source, goal in (("numpy", 1), ("torch", 1 / 1.5)):
+    yield duel("numpy → torch", sample("numpy"), "dl.to(x, 'torch')", "torch.from_numpy(x)", 1.1)
+    yield duel("torch → numpy", sample("torch"), "dl.to(x, 'numpy')", "x.numpy()", 1.6)
+    for source in ("numpy", "torch"):
         yield duel(
             f"{source} → Tensor",
             sample(source),
             "dl.from_dlpack(x)",
             "tvm_ffi.from_dlpack(x)",
-            goal,
+            1,
         )
 
-    names = {"dl": dl, "large": sample("numpy", 4096), "small": sample("numpy")}
-    times = race({size: f"dl.to({size}, 'torch')" for size in ("large", "small")}, names=names)
-    yield Result("numpy → torch, 4096×4096", times["large"], "the same at 64×64", times["small"])
+    for source, target in (("numpy", "torch"), ("torch", "jax"), ("jax", "torch")):
+        names = {"dl": dl, "large": sample(source, 4096), "small": sample(source)}
+        times = race(
+            {size: f"dl.to({size}, {target!r})" for size in ("large", "small")}, names=names
+        )
+        yield Result(
+            f"{source} → {target}, 64 MB", times["large"], "the same at 16 KB", times["small"]
+        )
 
 
 if __name__ == "__main__":

@@ -256,6 +256,8 @@ def install(
     TextError: type[Exception] = ...,
     opener: Callable[[Any, Request], Opener] = ...,
     put_together: Callable[[str, Any, list[Any]], Any] = ...,
+    step_key: Callable[[Node, int], Any] = ...,
+    check_dtype_keys: Callable[[dict[Any, Any], set[Any]], None] = ...,
     step_text: Callable[[Node, int], str] = ...,
     place_error: Callable[[BaseException, str], None] = ...,
     read: Callable[[Any, Request, bool], Reading | Composite | None] = ...,

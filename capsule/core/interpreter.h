@@ -42,6 +42,8 @@
     X(TextError)                                                                                   \
     X(opener)                                                                                      \
     X(put_together)                                                                                \
+    X(step_key)                                                                                    \
+    X(check_dtype_keys)                                                                            \
     X(step_text)                                                                                   \
     X(place_error)                                                                                 \
     X(read)                                                                                        \

@@ -42,6 +42,20 @@ static int parse_dtype(PyObject *spelling, DLDataType *dtype) {
     return status;
 }
 
+static PyObject *parse_dtypes(PyObject *spellings) {
+    PyObject *parsed = PyDict_Copy(spellings), *key, *spelling;
+    for (Py_ssize_t position = 0; parsed && PyDict_Next(parsed, &position, &key, &spelling);) {
+        DLDataType dtype;
+        if (spelling == Py_None)
+            continue;
+        PyObject *object = parse_dtype(spelling, &dtype) == 0 ? dtype_object(dtype) : NULL;
+        if (!object || PyDict_SetItem(parsed, key, object) < 0)
+            Py_CLEAR(parsed);
+        Py_XDECREF(object);
+    }
+    return parsed;
+}
+
 static Target *target_of_example(PyObject *example) {
     Source *source = source_for(example);
     if (!source)
@@ -107,7 +121,9 @@ static int resolve(Call *call, PyObject *const given[ARGUMENT_COUNT]) {
         return -1;
     request->contiguous = contiguous == 1;
     request->has_device = call->device != Py_None;
-    request->has_dtype = given[DTYPE] != Py_None;
+    if (PyDict_Check(given[DTYPE]) && !(call->dtypes = parse_dtypes(given[DTYPE])))
+        return -1;
+    request->has_dtype = given[DTYPE] != Py_None && !call->dtypes;
     if (request->has_dtype && parse_dtype(given[DTYPE], &request->dtype) < 0)
         return -1;
     return place_default_stream(call);
@@ -129,17 +145,29 @@ int call_from_python(Call *call, PyObject *request) {
     PyObject *given[ARGUMENT_COUNT];
     for (int i = 0; i < ARGUMENT_COUNT; i++)
         given[i] = PyTuple_GET_ITEM(request, i);
+    if (PyTuple_GET_ITEM(request, DTYPES) != Py_None)
+        given[DTYPE] = PyTuple_GET_ITEM(request, DTYPES);
     given[TARGET] = PyObject_GetAttr(given[TARGET], names.core);
     int status = given[TARGET] ? call_resolve(call, given) : -1;
     Py_XDECREF(given[TARGET]);
-    if (status == 0)
-        call->request.aliases = PyTuple_GET_ITEM(request, ARGUMENT_COUNT) == Py_True;
+    call->request.aliases = PyTuple_GET_ITEM(request, ALIASES) == Py_True;
+    call->request.spares = PyTuple_GET_ITEM(request, SPARES) == Py_True;
     if (status == 0 && call->stream == given[STREAM])
         call->as_python = Py_NewRef(request);
     return status;
 }
 
+int call_with_dtype(Call *narrowed, const Call *call, PyObject *dtype) {
+    *narrowed = (Call){.target = (Target *)Py_NewRef(call->target),
+                       .request = call->request,
+                       .device = Py_NewRef(call->device),
+                       .stream = Py_NewRef(call->stream)};
+    narrowed->request.has_dtype = dtype != Py_None;
+    return dtype == Py_None ? 0 : parse_dtype(dtype, &narrowed->request.dtype);
+}
+
 void call_clear(Call *call) {
+    Py_CLEAR(call->dtypes);
     Py_CLEAR(call->target);
     Py_CLEAR(call->device);
     Py_CLEAR(call->stream);
@@ -159,7 +187,8 @@ PyObject *call_as_python(Call *call) {
         call->as_python = PyObject_CallFunctionObjArgs(
             hooks.Request, call->target->framework, tristate(request->copy), call->device, dtype,
             tristate(request->contiguous), tristate(request->writable), call->stream,
-            tristate(request->aliases), NULL);
+            tristate(request->aliases), tristate(request->spares),
+            call->dtypes ? call->dtypes : Py_None, NULL);
     Py_XDECREF(dtype);
     return call->as_python;
 }

@@ -5,9 +5,9 @@
 
 #include "crossing/target.h"
 
-/* In the order of `to`, after the array. Python's `Request` has the same fields, and then
- * `aliases`. */
+/* In the order of `to`, after the array. Python's `Request` has these fields, and then the rest. */
 enum { TARGET, COPY, DEVICE, DTYPE, CONTIGUOUS, WRITABLE, STREAM, ARGUMENT_COUNT };
+enum { ALIASES = ARGUMENT_COUNT, SPARES, DTYPES };
 
 /* Owns its objects, until `call_clear`. */
 typedef struct {
@@ -15,6 +15,8 @@ typedef struct {
     Request request;
     PyObject *device; /* as it was spelled, or the example's; or None */
     PyObject *stream;
+    PyObject
+        *dtypes; /* for a `dtype=` by key: a dict of DTypes, or of None for no cast; else null */
     PyObject *as_python; /* made when a step in Python first needs it */
 } Call;
 
@@ -22,6 +24,9 @@ typedef struct {
 int call_resolve(Call *call, PyObject *const given[ARGUMENT_COUNT]);
 int call_from_python(Call *call, PyObject *request);
 void call_clear(Call *call);
+
+/* The same call with one dtype, which may be None. It has to be cleared too. */
+int call_with_dtype(Call *narrowed, const Call *call, PyObject *dtype);
 
 /* The call as a `Request` (borrowed). */
 PyObject *call_as_python(Call *call);

@@ -181,14 +181,15 @@ static PyObject *carry_out(Loop *loop, Leaf *leaf) {
     return result;
 }
 
-/* Equal for two arrays that are one view of one memory. An offset is left only beside a handle. */
-static PyObject *view_key(const Manager *manager) {
+/* Equal for two arrays that are one view of one memory, and are to get one dtype. An offset is left
+ * only beside a handle. */
+static PyObject *view_key(const Manager *manager, DLDataType result) {
     const DLTensor *tensor = DESCRIPTION(manager);
-    return Py_BuildValue("KKIIiiBy#", (unsigned long long)(uintptr_t)tensor->data,
-                         (unsigned long long)tensor->byte_offset, dtype_key(tensor->dtype),
-                         manager->traits, tensor->device.device_type, tensor->device.device_id,
-                         manager->first_bit, (const char *)manager->extents,
-                         (Py_ssize_t)(2 * (size_t)tensor->ndim * sizeof(int64_t)));
+    return Py_BuildValue(
+        "IKKIIiiBy#", dtype_key(result), (unsigned long long)(uintptr_t)tensor->data,
+        (unsigned long long)tensor->byte_offset, dtype_key(tensor->dtype), manager->traits,
+        tensor->device.device_type, tensor->device.device_id, manager->first_bit,
+        (const char *)manager->extents, (Py_ssize_t)(2 * (size_t)tensor->ndim * sizeof(int64_t)));
 }
 
 /* A state_dict's tied weights are separate objects, and stay tied through a copy, now or
@@ -197,7 +198,7 @@ static PyObject *view_key(const Manager *manager) {
 static PyObject *copy_view_once(Loop *loop, Leaf *leaf) {
     if (!loop->copies && !(loop->copies = PyDict_New()))
         return NULL;
-    PyObject *key = view_key(leaf->manager);
+    PyObject *key = view_key(leaf->manager, leaf->verdict.dtype);
     PyObject *entry = key ? Py_XNewRef(PyDict_GetItemWithError(loop->copies, key)) : NULL;
     if (!entry && !PyErr_Occurred()) {
         PyObject *result = carry_out(loop, leaf); /* which holds the source if it shares it */
@@ -277,7 +278,8 @@ static PyObject *cross_table(Loop *loop, const Leaf *leaf, PyObject *columns) {
                             Py_TYPE(leaf->x)->tp_name);
     const Request *request = &loop->call->request;
     bool moves = request->has_device && request->device.device_type != kDLCPU;
-    if (leaf->at_home && !asks_for_change(request) && !moves && loop->call->stream == Py_None)
+    if (leaf->at_home && !asks_for_change(request) && !moves && !loop->keys &&
+        loop->call->stream == Py_None)
         return leave_at_home(loop, leaf->x);
     return walk_instead(&loop->walk, leaf->x, columns, leaf->place);
 }
@@ -333,8 +335,8 @@ static PyObject *read_and_cross(Loop *loop, const Source *source, PyObject *x, c
     Call *call = loop->call;
     Leaf leaf = {x, source, place, .at_home = source->home == (PyObject *)call->target};
     if (leaf.at_home && !asks_for_change(&call->request) && !call->request.has_device &&
-        call->stream == Py_None)
-        return leave_at_home(loop, x);
+        call->stream == Py_None && !(loop->keys && PyObject_HasAttrString(x, "column_names")))
+        return leave_at_home(loop, x); /* a table's columns, though, may have dtypes of their own */
 
     PyObject *detached = leaf.at_home && source->detached != Py_None
                              ? PyObject_CallOneArg(source->detached, x)
@@ -355,6 +357,11 @@ static PyObject *read_and_cross(Loop *loop, const Source *source, PyObject *x, c
 
 static PyObject *visit(Walk *walk, PyObject *x, const Place *place) {
     Loop *loop = (Loop *)walk;
+    Request *asked = &loop->call->request;
+    if (place && asked->has_dtype && !asked->spares && !loop->keys) {
+        asked->spares = true;
+        Py_CLEAR(loop->call->as_python);
+    }
     Source *source = source_for(x);
     if (!source)
         return NULL;
@@ -375,12 +382,51 @@ static PyObject *visit(Walk *walk, PyObject *x, const Place *place) {
     return result;
 }
 
+/* That of the nearest key on the way to a place, or None. Borrowed. */
+static PyObject *dtype_at(Loop *loop, const Place *place) {
+    PyObject *dtype = NULL;
+    for (; place && !PyErr_Occurred(); place = place->parent) {
+        PyObject *key = place_key(place);
+        if (key && PySet_Add(loop->keys, key) == 0 && !dtype)
+            dtype = PyDict_GetItemWithError(loop->call->dtypes, key);
+        Py_XDECREF(key);
+    }
+    return PyErr_Occurred() ? NULL : dtype ? dtype : Py_None;
+}
+
+static PyObject *visit_by_key(Walk *walk, PyObject *x, const Place *place) {
+    Loop *loop = (Loop *)walk;
+    Call *whole = loop->call, narrowed;
+    PyObject *dtype = dtype_at(loop, place), *result = NULL;
+    if (!dtype)
+        return NULL;
+    if (call_with_dtype(&narrowed, whole, dtype) == 0) {
+        loop->call = &narrowed;
+        result = visit(walk, x, place);
+        loop->call = whole;
+    }
+    call_clear(&narrowed);
+    return result;
+}
+
 Loop loop_for(Call *call) {
-    return (Loop){.walk.visit = visit, .call = call};
+    bool by_key = call->dtypes != NULL;
+    return (Loop){.walk = {.visit = by_key ? visit_by_key : visit, .repeats = by_key},
+                  .call = call};
 }
 
 static PyObject *finish(Loop *loop, PyObject *result) {
     walk_clear(&loop->walk);
+    if (loop->keys) {
+        PyObject *checked = result
+                                ? PyObject_CallFunctionObjArgs(hooks.check_dtype_keys,
+                                                               loop->call->dtypes, loop->keys, NULL)
+                                : NULL;
+        if (!checked)
+            Py_CLEAR(result);
+        Py_XDECREF(checked);
+        drop_keeping_error(loop->keys);
+    }
     if (loop->copies)
         drop_keeping_error(loop->copies);
     return result;
@@ -388,6 +434,8 @@ static PyObject *finish(Loop *loop, PyObject *result) {
 
 PyObject *loop_run(Loop *loop, PyObject *x) {
     loop->walk.is_shallow = loop->one_array;
+    if (loop->call->dtypes && !(loop->keys = PySet_New(NULL)))
+        return NULL;
     return finish(loop, walk_tree(&loop->walk, x));
 }
 

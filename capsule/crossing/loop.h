@@ -16,6 +16,7 @@ typedef struct {
     PyObject *copier;   /* `(x, decision)`, in place of the usual copy */
     PyObject *prefix;   /* of every path */
     Py_ssize_t arrays;  /* how many were found */
+    PyObject *keys;     /* a set of those that were met, for a `dtype=` by key */
     PyObject *copies;   /* by the view that they were made of */
 } Loop;
 

@@ -94,12 +94,14 @@ static int has_dtype(const Constraints *target, DLDataType dtype) {
 
 static int check_dtype(DLDataType from, const Constraints *target, const Request *request,
                        Verdict *verdict) {
-    DLDataType dtype = request->has_dtype ? request->dtype : from;
+    bool is_asked =
+        request->has_dtype && !(request->spares && dtype_is_spared(from, request->dtype));
+    DLDataType dtype = is_asked ? request->dtype : from;
     if (target->allows_64_bits != Py_None && dtype.bits == (dtype_is_complex(dtype) ? 128 : 64)) {
         PyObject *allowed = PyObject_CallNoArgs(target->allows_64_bits);
         if (!allowed)
             return -1;
-        if (allowed == Py_False && request->has_dtype)
+        if (allowed == Py_False && is_asked)
             verdict->holds = false;
         else if (allowed == Py_False)
             dtype.bits /= 2;
@@ -107,7 +109,7 @@ static int check_dtype(DLDataType from, const Constraints *target, const Request
     }
     if (!dtype_equal(dtype, from)) {
         verdict->reasons |= REASON_DTYPE;
-        verdict->asked |= request->has_dtype ? REASON_DTYPE : 0;
+        verdict->asked |= is_asked ? REASON_DTYPE : 0;
     }
     int has = has_dtype(target, dtype);
     verdict->holds &= has == 1;

@@ -74,6 +74,7 @@ typedef struct {
     int copy, writable; /* -1 for None */
     bool contiguous, chunked, has_dtype, has_device;
     bool aliases; /* nobody will write, so mutable and immutable arrays may share plainly */
+    bool spares;  /* the dtype is for a whole container, and leaves wide integers alone */
     DLDataType dtype;
     DLDevice device; /* its index is -1 if none was named */
 } Request;

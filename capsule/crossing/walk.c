@@ -11,6 +11,12 @@ static PyObject *step_text(const Place *place) {
                       : PyUnicode_FromFormat("[%zd]", place->index);
 }
 
+PyObject *place_key(const Place *place) {
+    if (place->node)
+        return PyObject_CallFunction(hooks.step_key, "On", place->node, place->index);
+    return place->key ? Py_NewRef(place->key) : PyLong_FromSsize_t(place->index);
+}
+
 PyObject *place_text(const Place *place) {
     PyObject *text = PyUnicode_New(0, 0);
     for (; place && text; place = place->parent) {
@@ -276,12 +282,16 @@ static PyObject *visit_once(Walk *walk, PyObject *x, const Place *place) {
     if (make_room(walk, walk->level->size - walk->level->done++) < 0)
         return NULL;
     Seen *seen = find(walk->seen, walk->capacity, x);
-    if (seen->result)
+    if (seen->result && !walk->repeats)
         return Py_NewRef(seen->result);
-    if (seen->x || x == walk->root)
+    if (seen->result) {
+        Py_CLEAR(seen->result);
+    } else if (seen->x || x == walk->root) {
         return refuse(walk, CYCLE, place);
-    seen->x = Py_NewRef(x);
-    walk->count++;
+    } else {
+        seen->x = Py_NewRef(x);
+        walk->count++;
+    }
     PyObject *result = visit_or_enter(walk, x, place);
     if (!result && place && PyErr_Occurred() && PyErr_ExceptionMatches(hooks.TextError)) {
         PyErr_Clear();

@@ -24,6 +24,7 @@ typedef struct Walk {
      * `walk_other` or `walk_instead` returns. */
     PyObject *(*visit)(struct Walk *walk, PyObject *x, const Place *place);
     bool is_shallow;  /* `visit` gets those containers as well */
+    bool repeats;     /* what occurs twice is visited twice, as its place matters */
     PyObject *root;   /* borrowed */
     PyObject *opener; /* owned: this walk's `Opener`, which remembers what it has seen; or null */
     struct Level *level; /* the innermost container that has been entered; or null */
@@ -43,6 +44,9 @@ PyObject *walk_other(Walk *walk, PyObject *x, const Place *place, PyObject *requ
 PyObject *walk_instead(Walk *walk, PyObject *x, PyObject *other, const Place *place);
 
 void walk_clear(Walk *walk);
+
+/* The key, field name or position that leads from a place's parent to it. */
+PyObject *place_key(const Place *place);
 
 /* A place as users write it, such as `['image'][0]`. */
 PyObject *place_text(const Place *place);

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.devices import CPU, CUDA, CUDA_MANAGED, Device, is_host
-from dlbridge.dtypes import DType
+from dlbridge.dtypes import DType, is_spared
 from dlbridge.errors import (
+    ArgumentError,
     CastError,
     CopyRequiredError,
     DeviceError,
     UnsupportedError,
+    suggestion,
 )
 from dlbridge.frameworks import Chunks, Consumer, Framework
 from dlbridge.streams import current_device
@@ -61,6 +63,17 @@ class Request(NamedTuple):
     stream: Any = None
     aliases: bool = False
     """For our own crossings, where nobody writes: mutable and immutable arrays share plainly."""
+    spares: bool = False
+    """Whether `dtype` is for a whole container, and so leaves wide integers as they are."""
+    dtypes: dict[Any, DType | None] | None = None
+    """In place of `dtype`, by key. The loop gives each array a request with its own."""
+
+    def dtype_for(self, own: DType) -> DType:
+        return (
+            own
+            if self.dtype is None or (self.spares and is_spared(own, self.dtype))
+            else self.dtype
+        )
 
     def asks_for_copy(self) -> bool:
         """Whether a keyword other than `device` and `dtype` may, of the target's own array."""
@@ -190,8 +203,23 @@ def _refuse(decision: Decision) -> None:
     raise AssertionError("the rule book refused an array for no known reason")
 
 
+def _check_dtype_keys(named: dict[Any, Any], found: set[Any]) -> None:
+    for key in named.keys() - found:
+        hint = suggestion(str(key), [each for each in found if isinstance(each, str)])
+        raise ArgumentError(
+            f"dtype= names {key!r}, and nothing lies under such a key.{hint} A dict of dtypes is "
+            "for a container, by the keys, fields or positions in it."
+        )
+
+
 def _current_device() -> int:
     return current_device().index
 
 
-_capsule.install(Request=Request, Decision=Decision, refuse=_refuse, current_device=_current_device)
+_capsule.install(
+    Request=Request,
+    Decision=Decision,
+    refuse=_refuse,
+    check_dtype_keys=_check_dtype_keys,
+    current_device=_current_device,
+)

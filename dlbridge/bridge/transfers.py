@@ -212,7 +212,7 @@ def to_device(x: Any, reading: Tensor | Chunks, decision: Decision) -> Tensor:
     source, dtype, device = decision.source, decision.dtype, decision.device
     consumer = decision.request.consumer()
     from_host = is_host(source.device)
-    narrowing = decision.request.dtype is None and dtype != source.dtype
+    narrowing = dtype != decision.request.dtype_for(source.dtype)
     if device._pair[0] == CUDA_MANAGED and source.device == device:
         device = Device(CUDA, device.index)
     if device._pair[0] != CUDA or not (from_host or is_cuda(source.device)):

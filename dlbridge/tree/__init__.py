@@ -23,7 +23,7 @@ from dlbridge.tree.inspection import (
     is_array_like,
     may_be_array,
 )
-from dlbridge.tree.nodes import step_text, steps, take_apart
+from dlbridge.tree.nodes import step_text, step_to, steps, take_apart
 from dlbridge.tree.search import Search
 from dlbridge.tree.structures import (
     LEAF,
@@ -111,5 +111,6 @@ _capsule.install(
     TextError=TextError,
     put_together=_put_together_or_refuse,
     step_text=step_text,
+    step_key=lambda node, index: step_to(node, index)[0],
     place_error=_place_error,
 )

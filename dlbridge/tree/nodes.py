@@ -264,8 +264,8 @@ def steps(tag: str, detail: Any, count: int) -> Sequence[Any]:
     return detail._fields if tag == "namedtuple" else range(count)
 
 
-def step_text(node: Node, index: int) -> str:
-    """One step of a path as users write it: `['image']`, `[0]` or `.label`."""
+def step_to(node: Node, index: int) -> tuple[Any, bool]:
+    """The key, name or position of one child, and whether it is an attribute."""
     tag, detail, children = node
     if tag == "link":
         step, is_attribute = detail, True
@@ -277,4 +277,10 @@ def step_text(node: Node, index: int) -> str:
         is_attribute = detail[1] in _BY_FIELDS and isinstance(step, str)
     else:
         step, is_attribute = detail[3][index - len(detail[2])], True
+    return step, is_attribute
+
+
+def step_text(node: Node, index: int) -> str:
+    """One step of a path as users write it: `['image']`, `[0]` or `.label`."""
+    step, is_attribute = step_to(node, index)
     return f".{step}" if is_attribute else f"[{step!r}]"

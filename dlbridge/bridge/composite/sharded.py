@@ -50,7 +50,7 @@ class _Source:
         first = self.pieces[0][1].tensor
         if not is_host(first.device):
             return self.gathered().region(region).tensor
-        dtype = request.dtype or first.dtype
+        dtype = request.dtype_for(first.dtype)
         result = Part(_capsule.empty(tuple(map(len, region)), dtype._key), None)
         for place, piece in dict(self.pieces).items():  # one of each set of replicas
             if all(common := _common(place, region)):

@@ -229,7 +229,7 @@ def cross(x: Any, sparse: Sparse, crossing: Crossing) -> Any:
     if is_own and crossing.changes_nothing(tensor):
         return x
     form, own = form_of(request.framework.name, sparse), tensor.dtype
-    dtype = request.dtype or own
+    dtype = request.dtype_for(own)
     _check_dtype(form, dtype)
     # Rounding to integers, or to truth values, does not commute with adding equal entries up.
     adds_first = dtype != own and (dtype.code in _EXACT or own.code in _EXACT)
