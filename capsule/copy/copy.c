@@ -295,6 +295,8 @@ static bool copy_part(const void *context, int64_t part) {
 }
 
 bool copy_can_cast(DLDataType from, DLDataType to) {
+    if (dtype_equal(from, to) && dtype_bits(from) % 8 == 0)
+        return true;
     Conversion conversion;
     /* A packed element is unpacked into a tile, and must fit one. */
     return conversion_prepare(&conversion, from, 0, to, 0) &&

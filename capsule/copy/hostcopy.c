@@ -22,6 +22,16 @@ Manager *host_empty(const DLTensor *description, bool packed) {
     return manager;
 }
 
+Manager *host_empty_like(const Manager *other, DLDataType dtype, bool packed) {
+    Manager *small = packed ? NULL : storage_small_like(other, dtype);
+    if (small)
+        return small;
+    DLTensor description = *DESCRIPTION(other);
+    description.dtype = dtype;
+    description.strides = NULL;
+    return host_empty(&description, packed);
+}
+
 static CopySide side_of(const Manager *manager) {
     const DLTensor *tensor = DESCRIPTION(manager);
     return (CopySide){tensor->data, tensor->strides, tensor->dtype, manager->traits,

@@ -3,9 +3,9 @@
 struct PendingWork pending_work;
 struct Statistics statistics;
 
-static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t size) {
+static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t size, size_t room) {
     int ndim = description->ndim;
-    Manager *manager = PyMem_RawMalloc(sizeof(Manager) + 2 * (size_t)ndim * sizeof(int64_t));
+    Manager *manager = PyMem_RawMalloc(sizeof(Manager) + 2 * (size_t)ndim * sizeof(int64_t) + room);
     if (!manager)
         return NULL;
     atomic_init(&manager->count, 1);
@@ -51,7 +51,7 @@ Manager *manager_try_new(const DLTensor *description, uint32_t traits, char faul
     fault[0] = '\0';
     if (!layout_check_shape(description, &size, fault))
         return NULL;
-    Manager *manager = allocate(description, traits, size);
+    Manager *manager = allocate(description, traits, size, 0);
     /* The strides that we give to a sound shape are sound. */
     if (!manager || (traits & TRAIT_ABSENT && !description->strides && !description->byte_offset))
         return manager;
@@ -84,8 +84,15 @@ Manager *manager_new(const DLTensor *description, uint32_t traits) {
     return manager ? manager : manager_raise(fault);
 }
 
+Manager *manager_new_like(const Manager *other, DLDataType dtype, size_t room) {
+    DLTensor description = *DESCRIPTION(other);
+    description.dtype = dtype;
+    description.strides = NULL;
+    return allocate(&description, TRAIT_ABSENT, other->size, room);
+}
+
 Manager *manager_clone(Manager *manager) {
-    Manager *view = allocate(DESCRIPTION(manager), manager->traits, manager->size);
+    Manager *view = allocate(DESCRIPTION(manager), manager->traits, manager->size, 0);
     if (!view)
         return manager_raise("");
     view->first_bit = manager->first_bit;

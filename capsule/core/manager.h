@@ -65,6 +65,10 @@ Manager *manager_try_new(const DLTensor *description, uint32_t traits, char faul
 /* Raises the error for a `fault` left by `manager_try_new`. Returns null. */
 void *manager_raise(const char *fault);
 
+/* A row-major root with the shape and device of `other`, and no memory. `room` more bytes follow
+ * its strides. Sets no exception. */
+Manager *manager_new_like(const Manager *other, DLDataType dtype, size_t room);
+
 /* A view with the same description and traits. */
 Manager *manager_clone(Manager *manager);
 

@@ -27,6 +27,10 @@ static void free_block(Spare *block) {
 
 static Spares spares = {.limit = SPARE_BYTES, .destroy = free_block};
 
+static char *aligned(char *start, size_t alignment) {
+    return start + ((0 - (uintptr_t)start) & (alignment - 1));
+}
+
 static Block *new_block(size_t nbytes) {
     size_t alignment = STORAGE_ALIGNMENT;
 #ifdef MADV_HUGEPAGE
@@ -36,8 +40,7 @@ static Block *new_block(size_t nbytes) {
     Block *block = PyMem_RawMalloc(sizeof(Block) + alignment + nbytes);
     if (!block)
         return NULL;
-    char *start = (char *)(block + 1);
-    *block = (Block){{nbytes}, nbytes, start + ((0 - (uintptr_t)start) & (alignment - 1))};
+    *block = (Block){{nbytes}, nbytes, aligned((char *)(block + 1), alignment)};
 #ifdef MADV_HUGEPAGE
     if (alignment == HUGE_PAGE_BYTES)
         madvise(block->data, nbytes & ~(HUGE_PAGE_BYTES - 1), MADV_HUGEPAGE);
@@ -68,4 +71,24 @@ bool storage_attach(Manager *manager) {
     manager->owner = (Owner){release_block, block, OWNER_PLAIN};
     manager->traits &= ~(uint32_t)TRAIT_ABSENT;
     return true;
+}
+
+static void release_small(void *nbytes) {
+    statistic_add(&statistics.owned_bytes, -(intptr_t)nbytes);
+}
+
+Manager *storage_small_like(const Manager *other, DLDataType dtype) {
+    enum { SMALL_ELEMENTS = 1 << 14 };
+    if (other->size == 0 || other->size > SMALL_ELEMENTS)
+        return NULL;
+    intptr_t nbytes = (intptr_t)(other->size * dtype_itemsize(dtype));
+    Manager *manager = manager_new_like(other, dtype, (size_t)nbytes + STORAGE_ALIGNMENT);
+    if (!manager)
+        return NULL;
+    DLTensor *tensor = DESCRIPTION(manager);
+    tensor->data = aligned((char *)(tensor->strides + tensor->ndim), STORAGE_ALIGNMENT);
+    statistic_add(&statistics.owned_bytes, nbytes);
+    manager->owner = (Owner){release_small, (void *)nbytes, OWNER_PLAIN};
+    manager->traits = 0;
+    return manager;
 }

@@ -14,4 +14,8 @@ extern char storage_nothing[];
  * no GIL, and so sets no exception. */
 bool storage_attach(Manager *manager);
 
+/* Likewise a new row-major manager of this shape, in one allocation with its memory. Null unless
+ * that is so small that a second allocation would take as long as filling it. */
+Manager *storage_small_like(const Manager *other, DLDataType dtype);
+
 #endif

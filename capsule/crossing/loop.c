@@ -134,10 +134,7 @@ static bool is_plain_copy(const Leaf *leaf) {
 }
 
 static PyObject *copy_plainly(Call *call, Leaf *leaf) {
-    DLTensor description = *DESCRIPTION(leaf->manager);
-    description.dtype = leaf->verdict.dtype;
-    description.strides = NULL;
-    Manager *copy = host_empty(&description, leaf->verdict.packed);
+    Manager *copy = host_empty_like(leaf->manager, leaf->verdict.dtype, leaf->verdict.packed);
     if (copy && host_copy(copy, leaf->manager, !call->request.has_dtype) == COPY_DONE)
         return target_deliver(call->target, copy, leaf->verdict.device, call->request.writable);
     if (copy)

@@ -6,8 +6,6 @@
 
 #include "core/storage.h"
 
-#define BASE_NAME "dlbridge.memory"
-
 /* Set on the results of np.broadcast_arrays, which NumPy itself exports as read-only. */
 #define NPY_ARRAY_WARN_ON_WRITE (1u << 31)
 
@@ -81,10 +79,24 @@ Manager *manager_from_byte_strides(DLTensor *description, uint32_t traits) {
     return manager_new(description, traits);
 }
 
-static void destroy_base(PyObject *capsule) {
-    DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, BASE_NAME);
+/* The `base` of an array that we made. */
+typedef struct {
+    PyObject_HEAD
+    DLManagedTensorVersioned *managed;
+} Base;
+
+static void destroy_base(PyObject *base) {
+    DLManagedTensorVersioned *managed = ((Base *)base)->managed;
+    PyObject_Free(base);
     managed->deleter(managed);
 }
+
+static PyTypeObject BaseType = {
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlbridge._capsule.Memory",
+    .tp_basicsize = sizeof(Base),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .tp_dealloc = destroy_base,
+};
 
 PyObject *ndarray_owner(PyObject *array) {
     while (array && PyArray_Check(array) &&
@@ -96,9 +108,8 @@ PyObject *ndarray_owner(PyObject *array) {
 /* The manager (borrowed) that keeps this array's memory alive, if the array came from us. */
 static Manager *manager_under(PyObject *array) {
     PyObject *base = ndarray_owner(array);
-    if (!base || !PyCapsule_CheckExact(base) || PyCapsule_GetDestructor(base) != destroy_base)
-        return NULL;
-    return manager_behind_versioned(PyCapsule_GetPointer(base, BASE_NAME));
+    bool is_ours = base && Py_IS_TYPE(base, &BaseType);
+    return is_ours ? manager_behind_versioned(((Base *)base)->managed) : NULL;
 }
 
 /* Holding an array does not hold its memory. But NumPy resizes no array that has a weak reference,
@@ -187,10 +198,12 @@ static PyObject *new_array(const Manager *manager) {
 PyObject *export_ndarray(Manager *stolen) {
     DLManagedTensorVersioned *managed = manager_as_versioned(stolen, 0);
     PyObject *array = new_array(stolen);
-    PyObject *base = array ? PyCapsule_New(managed, BASE_NAME, destroy_base) : NULL;
-    if (!base)
+    Base *base = array ? PyObject_New(Base, &BaseType) : NULL;
+    if (base)
+        base->managed = managed;
+    else
         managed->deleter(managed);
-    if (!base || PyArray_SetBaseObject((PyArrayObject *)array, base) < 0)
+    if (!base || PyArray_SetBaseObject((PyArrayObject *)array, (PyObject *)base) < 0)
         Py_CLEAR(array);
     return array;
 }
@@ -201,5 +214,7 @@ static PyMethodDef functions[] = {
 };
 
 int ndarray_init(PyObject *module) {
-    return PyArray_ImportNumPyAPI() < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    if (PyArray_ImportNumPyAPI() < 0 || PyType_Ready(&BaseType) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, functions);
 }

@@ -214,18 +214,19 @@ def _can_uncommit() -> bool:
 
 @cache
 def _free_sharding(default: Any, code: int, index: int) -> Any:
-    """That of the host, or of the device that `jax.default_device` has set, or else the first. JAX
+    """That of a device, if it is the one that `jax.default_device` has set, or else the first. JAX
     is much quicker with one that it has seen before than with an import's own."""
     if not isinstance(default, jax.Device):
         default = jax.local_devices(backend=default)[0]
-    is_free = (code, index) == (CPU, 0) or default == _place(code, index)
+    is_free = default == _place(code, index)
     return _from_numpy(np.zeros(1, np.int32), Device(code, index)).sharding if is_free else None
 
 
 def _unplace(result: Any, code: int, index: int, source: Any) -> Any:
     """As with `jnp.asarray`, a result on the host or the default device pulls no computation to
     itself, and can be used beside arrays on any other. A copy of a committed array stays so."""
-    sharding = _free_sharding(jax.config.jax_default_device, code, index)
+    default = "cpu" if code == CPU and not index else jax.config.jax_default_device
+    sharding = _free_sharding(default, code, index)
     if sharding is None or (source is not None and source.committed):
         return result
     free = _uncommitted(result, sharding)
