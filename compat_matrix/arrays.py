@@ -203,7 +203,8 @@ def _cross(script: Script, names: dict[str, Any], warned: list[Any]) -> Outcome:
         pointers = "equal" if shared else "differ"
         return Outcome("wrong", tidy(f"the pointers {pointers}, but the plan was: {plan}"))
     if shared:
-        return Outcome("shared", " ".join(notes))
+        guarded = ["PyTorch's side is copy-on-write."] * ("copy-on-write" in str(plan))
+        return Outcome("shared", " ".join(guarded + notes))
     if plan:
         return Outcome("copied", tidy(" ".join([f"{plan}.", *notes])), plan.reasons)
     dtype = _dtype_name(eval(script.dtype_of_y, names))
@@ -231,15 +232,19 @@ def run(script: Script) -> Outcome | None:
         return _cross(script, names, warned)
 
 
-def fault(cell: Cell, consumer: Library, case: str) -> str:
+def fault(cell: Cell, producer: Library, consumer: Library, case: str) -> str:
     """How dlbridge did worse than the libraries do by themselves, with no protection to gain."""
     if cell.native.verdict != "shared":
         return ""
     if cell.dlbridge.verdict == "refused":
         return f"needlessly refused: {cell.dlbridge.message}"
+    could_write = producer.is_immutable and not consumer.keeps_read_only
+    could_change = consumer.is_immutable and not producer.is_immutable
     protects: dict[tuple[str, ...], bool] = {
         ("read_only",): not consumer.keeps_read_only,
+        ("immutable",): could_write or could_change,
         ("alignment",): case == "misaligned",  # in C, reading it is undefined behaviour
+        ("alignment", "immutable"): could_write or could_change,
     }
     if cell.dlbridge.verdict == "copied" and not protects.get(cell.dlbridge.reasons):
         return f"needlessly copied: {cell.dlbridge.message}"

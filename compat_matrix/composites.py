@@ -134,6 +134,6 @@ def run(script: Script) -> Outcome | None:
     return Outcome("wrong", "no memory is shared, but the audit shows no copy")
 
 
-def fault(cell: Cell, consumer: Library, case: str) -> str:
+def fault(cell: Cell, producer: Library, consumer: Library, case: str) -> str:
     """Every cell is promised."""
     return f"refused: {cell.dlbridge.message}" if cell.dlbridge.verdict == "refused" else ""

@@ -145,6 +145,6 @@ def run(script: Script) -> Outcome:
     return Outcome("copied", tidy("; ".join(dict.fromkeys(copies))), tuple(reasons))
 
 
-def fault(cell: Cell, consumer: Library, case: str) -> str:
+def fault(cell: Cell, producer: Library, consumer: Library, case: str) -> str:
     """Every direction is promised."""
     return f"refused: {cell.dlbridge.message}" if cell.dlbridge.verdict == "refused" else ""

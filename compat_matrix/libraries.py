@@ -43,6 +43,7 @@ class Library:
     shape: str = "{0}.shape"
     keeps_read_only: bool = True
     """False if it would let the user write to read-only memory."""
+    is_immutable: bool = False
 
 
 _TORCH = "x = torch.from_numpy(a.view(f'u{min(a.itemsize, 8)}')).view(getattr(torch, a.dtype.name))"
@@ -156,7 +157,8 @@ _ALL = (
         "torch",
         "torch",
         "import torch",
-        "{0}.data_ptr()",
+        # `data_ptr` is for writing, and would move a copy-on-write tensor.
+        "getattr({0}, 'const_data_ptr', {0}.data_ptr)()",
         {"cpu": _TORCH, "cuda": f"{_TORCH}.cuda()", "cuda_host": f"{_TORCH}.pin_memory()"},
         views="torch",
         special={
@@ -202,6 +204,7 @@ _ALL = (
         reads="x64()(jnp.stack)([y.astype('int8') if 'int2' in y.dtype.name else y] * 2)"
         ".tolist()[1]",
         again=("x64()(jnp.copy)(y)", "x64()(jax.device_put)(y, may_alias=False)"),
+        is_immutable=True,
     ),
     Library(
         "tensorflow",
@@ -217,6 +220,7 @@ _ALL = (
         reads="tf_values(y)",
         again=("tf.raw_ops.DeepCopy(x=y)", "tf.identity(y)"),
         dtype="{0}.dtype.name",
+        is_immutable=True,
     ),
     Library(
         "mlx",
@@ -229,6 +233,7 @@ _ALL = (
         takes="mx.from_dlpack(x)",
         reads="mx.stack([y, y], stream=mx.cpu).tolist()[1]",
         again=("mx.contiguous(y, stream=mx.cpu)",),
+        is_immutable=True,
     ),
     Library(
         "pyarrow",
@@ -242,6 +247,7 @@ _ALL = (
         dtype="arrow_view({0}).dtype",
         again=("y.copy_to(pa.default_cpu_memory_manager()) if isinstance(y, pa.Array) else y",),
         shape="arrow_view({0}).shape",
+        is_immutable=True,
     ),
     Library(
         "dlbridge",

@@ -124,7 +124,8 @@ class _Runner:
 def _judged(key: Key, cell: Cell, libraries: Mapping[str, Library]) -> Cell:
     if cell.dlbridge.verdict in FAILURES:
         return replace(cell, fault=f"{cell.dlbridge.verdict}: {cell.dlbridge.message}")
-    return replace(cell, fault=SECTIONS[key.section].fault(cell, libraries[key.consumer], key.case))
+    pair = libraries[key.producer], libraries[key.consumer]
+    return replace(cell, fault=SECTIONS[key.section].fault(cell, *pair, key.case))
 
 
 def _tasks(keys: list[Key]) -> queue.SimpleQueue[list[tuple[Key, str]]]:

@@ -37,7 +37,7 @@ class Spellings(NamedTuple):
     selection: Callable[[], Callable[[], None]] | None = None
     """Notes this thread's current CUDA device and streams. The result selects them on another."""
     pooled_streams: Callable[[int], Iterable[int]] = lambda index: ()
-    """The handles of all the streams that it hands out on a CUDA device, if it has a pool."""
+    """The handles of its streams on a CUDA device, as far as they can be listed."""
 
 
 of: Callable[[type], Spellings]

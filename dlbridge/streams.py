@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from dlbridge import _capsule, spellings
+from dlbridge._capsule import Tensor
 from dlbridge.devices import CUDA, CUDA_MANAGED, ROCM, Device, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.spellings import KnownStream
@@ -124,6 +125,18 @@ def in_use(index: int) -> Iterator[KnownStream]:
     if ours := current_stream(CUDA, index):
         yield KnownStream(ours._handle, index, ours)
     yield from filter(None, (each.stream_in_use(index) for each in spellings.with_streams()))
+
+
+def join_current(tensor: Tensor) -> int:
+    """For CUDA memory that comes from, or goes to, code that names no stream: puts it in order on
+    each stream that this thread may be using. Gives the handle of one of them."""
+    index = tensor.device.index
+    current = list(in_use(index))
+    captured = [each for each in current if _capsule.cuda_is_captured(index, each.handle)]
+    streams = captured or [KnownStream(LEGACY_DEFAULT, index), *current]
+    for stream in streams:
+        tensor.__dlpack__(stream=stream, max_version=(1, 0))
+    return streams[0].handle
 
 
 def selection() -> Callable[[], None]:

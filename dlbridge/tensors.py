@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from dlbridge import _capsule, devices, dtypes
+from dlbridge import _capsule, devices, dtypes, streams
 from dlbridge._capsule import Tensor
 from dlbridge.errors import ArgumentTypeError, ExchangeError, MalformedError
 
@@ -56,7 +56,7 @@ def from_pointer(
     traits = _capsule.TRAIT_PROTECTED if readonly else 0
     if element.bits * element.lanes % 8:
         traits |= _capsule.TRAIT_PACKED
-    return _capsule.describe(
+    tensor = _capsule.describe(
         checked_address(address),
         integers(shape, "a shape"),
         None if strides is None else integers(strides, "strides"),
@@ -66,6 +66,15 @@ def from_pointer(
         # The core would take a Tensor's memory for the owner, and let the object itself go.
         (owner,) if isinstance(owner, Tensor) else owner,
     )
+    return with_unnamed_work(tensor)
+
+
+def with_unnamed_work(tensor: Tensor) -> Tensor:
+    """A pointer or a raw capsule names no stream, so its work may be on any current one."""
+    is_cuda = tensor.device._pair[0] in (devices.CUDA, devices.CUDA_MANAGED)
+    if is_cuda and _capsule.cuda_is_started():
+        streams.join_current(tensor)
+    return tensor
 
 
 @dataclass(frozen=True)

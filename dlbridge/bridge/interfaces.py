@@ -15,7 +15,7 @@ from dlbridge.devices import CPU, CUDA, CUDA_MANAGED, is_host
 from dlbridge.errors import MalformedError, UnsupportedError, a_type
 from dlbridge.frameworks import Consumer
 from dlbridge.frameworks.numpy import read_array
-from dlbridge.streams import LEGACY_DEFAULT, Event, current_device, in_use
+from dlbridge.streams import Event, current_device, join_current
 from dlbridge.tensors import add_traits, checked_address, extent, integers
 
 
@@ -111,17 +111,14 @@ def _cuda_interface(tensor: Tensor) -> dict[str, Any]:
         raise AttributeError(f"__cuda_array_interface__ cannot describe {tensor.dtype}.")
     # The reader should wait for the stream that we name, but torch.as_tensor does not. So every
     # stream that it may be about to use waits too.
-    index = tensor.device.index
-    captured = [each for each in in_use(index) if _capsule.cuda_is_captured(index, each.handle)]
-    for stream in captured or (LEGACY_DEFAULT, *in_use(index)):
-        tensor.__dlpack__(stream=stream, max_version=(1, 0))
+    stream = join_current(tensor)
     return {
         "version": 3,
         "shape": tensor.shape,
         "typestr": tensor.dtype.dtype.str,
         "strides": tuple(stride * tensor.dtype.itemsize for stride in tensor.strides),
         "data": (tensor.data_ptr if tensor.size else 0, tensor.readonly),
-        "stream": captured[0].handle if captured else LEGACY_DEFAULT,
+        "stream": stream,
     }
 
 

@@ -24,7 +24,7 @@ from dlbridge.errors import (
 from dlbridge.frameworks import Consumer, Reading, framework_named, framework_of, parts, read_arrow
 from dlbridge.frameworks.base import Composite, Ragged
 from dlbridge.frameworks.numpy import is_masked, refuse_if_masked
-from dlbridge.tensors import add_traits, as_immutable
+from dlbridge.tensors import add_traits, as_immutable, with_unnamed_work
 from dlbridge.tree import (
     ARRAY_PROTOCOLS,
     NEVER_ARRAYS,
@@ -66,7 +66,8 @@ def _is_sparse(x: object) -> bool:
 def _read_by_protocol(x: Any, consumer: Consumer) -> Reading | None:
     """Tries the protocols in the order in which they say the most about the memory."""
     if is_capsule(x):
-        return consumer.hand_over(_capsule.read_capsule(x, consumer.consume))
+        tensor = _capsule.read_capsule(x, consumer.consume)
+        return consumer.hand_over(with_unnamed_work(tensor) if consumer.consume else tensor)
     if is_masked(type(x)) and _is_array(x):  # astropy's times have a mask too
         refuse_if_masked(x)
     if hasattr(x, "__dlpack__"):

@@ -89,7 +89,7 @@ def _best_time(x: Any, target: str) -> float:
 
 
 def _same_values(result: Any, expected: Any) -> bool:
-    values = dl.to(result, "numpy")
+    values = dl.to(result, "numpy", copy=True)
     if expected.dtype.kind in "fc":  # which JAX may round
         with np.errstate(over="ignore"):
             expected = expected.astype(values.dtype)
@@ -109,17 +109,21 @@ def _hop(x: Any, source: str, target: str, expected: Any) -> tuple[Any, list[str
     ):
         raise CommandError(f"{hop} gave wrong values or an untrue plan. Please report this.")
     outcome = "shared" if plan.shares else "copied"
-    return result, [hop, outcome, f"{seconds * 1e6:,.1f} us", ", ".join(plan.reasons)]
+    why = (
+        "copy-on-write" if plan.shares and "copy-on-write" in str(plan) else ", ".join(plan.reasons)
+    )
+    return result, [hop, outcome, f"{seconds * 1e6:,.1f} us", why]
 
 
 def _journey(view: Any, targets: list[str]) -> list[list[str]]:
-    """The view goes to each framework, and each hands what it got on to the next."""
+    """The view goes to each framework, and each hands what it got on to the next and to PyTorch."""
     rows = []
     for target, following in zip(targets, [*targets[1:], "numpy"], strict=True):
         result, row = _hop(view, "numpy", target, view)
         rows.append(row)
+        others = dict.fromkeys(name for name in (following, "torch") if name in (*targets, "numpy"))
         if result is not None:
-            rows.append(_hop(result, target, following, view)[1])
+            rows += [_hop(result, target, name, view)[1] for name in others if name != target]
     return rows
 
 

@@ -58,7 +58,8 @@ def _placed(x: Tensor, target: str, device: object) -> Any:
         return _capsule.to_alias(x, target, device=device)
     uploaded = _capsule.to(x, "dlbridge", device=device or "cuda")
     _capsule.wait_for(uploaded)
-    _capsule.lose_track(uploaded)
+    if target != "jax":  # which has one stream for all threads
+        _capsule.lose_track(uploaded)
     result = _capsule.to_alias(uploaded, target)
     if target == "torch":
         # That thread calls `pin_memory`, which raises on a GPU. A pickle is to leave both out.

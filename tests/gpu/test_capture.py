@@ -107,6 +107,22 @@ def test_a_release_does_not_end_a_capture(used_on, thread):
     assert dl.memory_stats().owned_bytes <= before
 
 
+def test_nor_a_capture_of_cupys_on_another_thread():
+    cupy, unknown = CuPy(), CuPy()
+    held = [dl.asarray(np.ones(SIZE), device="cuda")]
+    held[0].__dlpack__(stream=unknown.stream.ptr)
+    with cupy.current():
+        x = dl.to(dl.asarray(np.ones(SIZE, "f4"), device="cuda"), "cupy")
+        x += 1
+        cupy.stream.begin_capture()
+        x += 1
+        dropping = threading.Thread(target=lambda: (held.clear(), dl.memory_stats()))
+        dropping.start()
+        dropping.join()
+        cupy.stream.end_capture().launch()
+        assert cupy.values(x) == [3]
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -81,6 +81,21 @@ def test_the_frameworks_own_calls_read_finished_data(reader):
             assert consumer.values(take(t)) == [value]
 
 
+@pytest.mark.parametrize("way", ["a raw capsule", "from_pointer"])
+@pytest.mark.parametrize("source", ["torch", "cupy"])
+def test_memory_that_names_no_stream_is_taken_to_be_on_the_current_ones(source, way):
+    producer, consumer = LIBRARIES[source](), Ours()
+    for value in (1, 2):
+        with producer.current():
+            x = producer.late(value)
+            if way == "from_pointer":
+                t = dl.from_pointer(producer.address(x), SIZE, "float32", device="cuda", owner=x)
+            else:
+                t = dl.from_dlpack(x.__dlpack__(stream=-1))
+        with consumer.current():
+            assert consumer.values(dl.to(t, "dlbridge")) == [value]
+
+
 def test_views_keep_their_strides():
     cupy, torch = CuPy().xp, Torch().xp
     a = np.arange(24, dtype="f4").reshape(4, 6)
