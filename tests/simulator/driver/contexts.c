@@ -1,10 +1,10 @@
-/* Start-up, devices and contexts. */
+/* Start-up and contexts. */
 #include "driver.h"
 
 #include <dlfcn.h>
 #include <unistd.h>
 
-enum { MOST_PUSHED = 16, MEMORY_POOLS_SUPPORTED = 115 };
+enum { MOST_PUSHED = 16 };
 
 struct Counts stand_in;
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -66,33 +66,6 @@ int cuGetErrorName(int result, const char **name) {
 
 int cuGetErrorString(int result, const char **text) {
     return cuGetErrorName(result, text);
-}
-
-int cuDeviceGetCount(int *count) {
-    STARTED;
-    *count = DEVICES;
-    return OK;
-}
-
-int cuDeviceGet(int *device, int ordinal) {
-    STARTED;
-    *device = ordinal;
-    return ordinal >= 0 && ordinal < DEVICES ? OK : INVALID_DEVICE;
-}
-
-int cuDeviceGetName(char *name, int length, int device) {
-    snprintf(name, (size_t)length, "Stand-in GPU %d", device);
-    return OK;
-}
-
-int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    *value = attribute == MEMORY_POOLS_SUPPORTED && !getenv("STAND_IN_OLD");
-    return OK;
-}
-
-int cuDeviceCanAccessPeer(int *can, int device, int peer) {
-    *can = getenv("STAND_IN_PEERS") && device != peer;
-    return OK;
 }
 
 int cuDevicePrimaryCtxRetain(Context **context, int device) {

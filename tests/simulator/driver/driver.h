@@ -3,7 +3,7 @@
  *
  * Device memory faults when the host touches it. Streams are lazy: queued work runs only when
  * something waits for it, so a missing wait gives wrong data. Each misuse is counted as a fault,
- * and printed.
+ * and printed. XLA waits without calling the driver: ../xla/futex.c tells when it does.
  *
  * Environment:
  *   STAND_IN_MEGABYTES     the memory of each device, 64 by default
@@ -31,8 +31,9 @@
 /* clang-format off */
 #define RESULTS(X) \
     X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) \
-    X(INVALID_DEVICE, 101) X(INVALID_IMAGE, 200) X(INVALID_CONTEXT, 201) X(INVALID_HANDLE, 400) \
-    X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600) X(NOT_SUPPORTED, 801) \
+    X(INVALID_DEVICE, 101) X(INVALID_IMAGE, 200) X(INVALID_CONTEXT, 201) \
+    X(NO_BINARY_FOR_GPU, 209) X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) \
+    X(NOT_READY, 600) X(NOT_SUPPORTED, 801) \
     X(STREAM_CAPTURE_UNSUPPORTED, 900) X(STREAM_CAPTURE_INVALIDATED, 901) \
     X(STREAM_CAPTURE_MERGE, 902) X(STREAM_CAPTURE_UNMATCHED, 903) X(STREAM_CAPTURE_UNJOINED, 904) \
     X(STREAM_CAPTURE_ISOLATION, 905) X(STREAM_CAPTURE_IMPLICIT, 906) X(CAPTURED_EVENT, 907) \
@@ -50,11 +51,12 @@ typedef struct {
 } Mark;
 
 typedef struct Op {
-    enum { COPY, FILL, WAIT, FREE, KERNEL, HOST_FUNCTION } kind;
+    enum { COPY, FILL, WAIT, FREE, KERNEL, HOST_FUNCTION, CALLBACK } kind;
     char *to, *from; /* a copy with no `from` reads `payload` */
     size_t size;
     int value;
     Mark after;
+    uint64_t age;        /* of a callback: lower for an earlier one */
     void (*run)(void *); /* a kernel gets `payload`, and a host function `from` */
     char *payload;       /* owned: `size` bytes, or null */
     struct Op *next;
@@ -90,6 +92,18 @@ typedef struct {
     Stream legacy, *streams;
 } Context;
 
+typedef enum { DEVICE, PINNED, MANAGED } Kind;
+
+typedef struct {
+    char *address;
+    size_t size;
+    char *bytes; /* where the host may touch it */
+    Kind kind;
+    int device;
+    bool live;
+    enum { ALLOCATED, RESERVED, MAPPED, UNMAPPED } stage; /* the last three are in mappings.c */
+} Memory;
+
 /* Read by the tests. */
 extern struct Counts {
     long allocations, events, streams, contexts, host_waits, faults, copies, device_waits;
@@ -121,11 +135,17 @@ PRIVATE Context *current_context(void);
     TRY(context ? OK : fault(INVALID_CONTEXT, "no current context"))
 
 /* python.c */
+extern __thread int stand_in_for_a_framework;
 PRIVATE void check_gil_is_free(void);
 PRIVATE bool python_has_ended(void);
 PRIVATE void without_locks(void (*function)(void *), void *argument); /* ours, and the GIL */
 
 /* memory.c */
+PRIVATE size_t device_capacity(void);
+PRIVATE Memory *memory_at(const char *address);
+PRIVATE Memory *reserve(int device, size_t size, size_t alignment, Kind kind); /* or null */
+PRIVATE void commit(Memory *m);
+PRIVATE void free_memory(Memory *m);
 PRIVATE void run_on_memory(const Op *op);
 PRIVATE void run_on_device(int device, void (*kernel)(void *), void *argument);
 

@@ -118,6 +118,12 @@ int cuModuleLoadData(void **module, const char *image) {
     return *module ? OK : fault(INVALID_IMAGE, dlerror());
 }
 
+int cuModuleLoadFatBinary(void **module, const void *image) {
+    fprintf(stderr,
+            "stand-in driver: kernels that are compiled for a GPU, as XLA's are, cannot run\n");
+    return NO_BINARY_FOR_GPU;
+}
+
 int cuModuleUnload(void *module) {
     return OK; /* a launch may still be queued */
 }

@@ -14,17 +14,6 @@
 enum { POISON = 0xDB, ALIGNMENT = 512, POISONED_WHEN_FREED = 1 << 20 };
 enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, TYPE_HOST = 1, TYPE_DEVICE = 2 };
 
-typedef enum { DEVICE, PINNED, MANAGED } Kind;
-
-typedef struct {
-    char *address;
-    size_t size;
-    char *bytes; /* where the host may touch it */
-    Kind kind;
-    int device;
-    bool live;
-} Memory;
-
 static struct Arena {
     char *addresses, *bytes;
     size_t top;
@@ -36,7 +25,7 @@ static int compare(const void *first, const void *second) {
     return a->address + a->size <= b->address ? -1 : a->address >= b->address + b->size;
 }
 
-static Memory *memory_at(const char *address) {
+Memory *memory_at(const char *address) {
     Memory **found = tfind(&(Memory){(char *)address, 1}, &memories, compare);
     return found ? *found : NULL;
 }
@@ -57,12 +46,12 @@ char *stand_in_bytes_at(char *address, size_t size) {
     return bytes_at(address, size);
 }
 
-static size_t device_capacity(void) {
+size_t device_capacity(void) {
     const char *megabytes = getenv("STAND_IN_MEGABYTES");
     return (size_t)(megabytes ? atol(megabytes) : 64) << 20;
 }
 
-static void place_on_device(Memory *m) {
+static void place_on_device(Memory *m, size_t alignment) {
     struct Arena *arena = &arenas[m->device];
     if (!arena->bytes) {
         int file = memfd_create("stand-in device", MFD_CLOEXEC);
@@ -72,32 +61,44 @@ static void place_on_device(Memory *m) {
         arena->bytes = mmap(NULL, ADDRESS_SPACE, READ_WRITE, MAP_SHARED, file, 0);
         close(file);
     }
+    arena->top += -(uintptr_t)(arena->addresses + arena->top) % alignment;
     m->address = arena->addresses + arena->top;
     m->bytes = arena->bytes + arena->top;
-    arena->top += (m->size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    arena->top += m->size;
+}
+
+Memory *reserve(int device, size_t size, size_t alignment, Kind kind) {
+    if (size > ADDRESS_SPACE || size + alignment + arenas[device].top > ADDRESS_SPACE)
+        return NULL;
+    Memory *m = malloc(sizeof *m);
+    *m = (Memory){.size = size, .kind = kind, .device = device};
+    if (kind == DEVICE)
+        place_on_device(m, alignment);
+    else
+        m->address = m->bytes = mmap(NULL, size, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    tsearch(m, &memories, compare);
+    return m;
+}
+
+void commit(Memory *m) {
+    memset(m->bytes, POISON, m->size);
+    m->live = true;
+    contexts[m->device].used += m->kind == PINNED ? 0 : m->size;
 }
 
 static int allocate(Context *context, char **address, size_t size, Kind kind) {
     TRY(size ? capture_check_unsafe_call() : fault(INVALID_VALUE, "an allocation of nothing"));
-    if (size + (kind == PINNED ? 0 : context->used) > device_capacity() ||
-        size + arenas[context->device].top > ADDRESS_SPACE)
-        return OUT_OF_MEMORY;
-    Memory *m = malloc(sizeof *m);
-    *m = (Memory){.size = size, .kind = kind, .device = context->device, .live = true};
-    if (kind == DEVICE)
-        place_on_device(m);
-    else
-        m->address = m->bytes = mmap(NULL, size, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    memset(m->bytes, POISON, size);
-    tsearch(m, &memories, compare);
-    context->used += kind == PINNED ? 0 : size;
+    bool fits = size + (kind == PINNED ? 0 : context->used) <= device_capacity();
+    Memory *m = fits ? reserve(context->device, size, ALIGNMENT, kind) : NULL;
+    TRY(m ? OK : OUT_OF_MEMORY);
+    commit(m);
     stand_in.allocations++;
     *address = m->address;
     return OK;
 }
 
 /* The start of a block is spoilt, and the pages of the rest go back to the system. */
-static void free_memory(Memory *m) {
+void free_memory(Memory *m) {
     uintptr_t page = (uintptr_t)getpagesize(), start = (uintptr_t)m->bytes;
     uintptr_t from = (start + POISONED_WHEN_FREED) & -page, to = (start + m->size) & -page;
     memset(m->bytes, POISON, from < to ? from - start : m->size);
@@ -189,7 +190,7 @@ int cuMemAllocFromPoolAsync(char **address, size_t size, uintptr_t pool, Stream 
 
 static int check_free(char *address) {
     Memory *m = memory_at(address);
-    if (!m || !m->live || m->address != address)
+    if (!m || !m->live || m->address != address || m->stage != ALLOCATED)
         return fault(INVALID_VALUE, "a free of what is not allocated");
     return capture_check_unsafe_call();
 }

@@ -78,7 +78,7 @@ static void run_on_a_new_thread(void *op) {
 
 static void run_first(Stream *stream) {
     Op *op = stream->first;
-    if (op->kind == HOST_FUNCTION && !python_has_ended()) {
+    if (op->kind == CALLBACK || (op->kind == HOST_FUNCTION && !python_has_ended())) {
         in_host_function = true;
         without_locks(run_on_a_new_thread, op);
         in_host_function = false;
@@ -122,4 +122,42 @@ void run_until(Mark goal) {
             without_locks(pause_briefly, NULL);
         else
             run_first(next_towards(goal));
+}
+
+/* The point just after a stream's first callback, and that callback. Null if it has none. */
+static const Op *first_callback(Stream *stream, Mark *after) {
+    *after = (Mark){stream, stream->done + 1};
+    const Op *op = stream->first;
+    for (; op && op->kind != CALLBACK; op = op->next)
+        after->count++;
+    return op;
+}
+
+/* Goes towards a goal as far as the first kernel, and says whether that was all the way. */
+static bool run_without_kernels(Mark goal) {
+    while (!is_reached(goal)) {
+        Stream *stream = next_towards(goal);
+        if (in_host_function || stream->first->kind == KERNEL ||
+            stream->first->kind == HOST_FUNCTION)
+            return false;
+        run_first(stream);
+    }
+    return true;
+}
+
+/* For a thread that sleeps until some callback has run. Which one is unknown, so this runs one that
+ * waits for no kernel, or else the oldest. */
+void stand_in_run_one_callback(void) {
+    __attribute__((cleanup(end_call))) int begun = begin_call();
+    Mark after, oldest = {0};
+    uint64_t age = UINT64_MAX;
+    for (int i = 0; i < DEVICES && !in_host_function; i++)
+        for (Stream *stream = contexts[i].streams; stream; stream = stream->next) {
+            const Op *callback = first_callback(stream, &after);
+            if (callback && callback->age < age)
+                age = callback->age, oldest = after;
+            if (callback && run_without_kernels(after))
+                return;
+        }
+    run_until(oldest);
 }

@@ -30,6 +30,16 @@ int cuStreamCreate(Stream **stream, unsigned flags) {
     return OK;
 }
 
+int cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
+    return cuStreamCreate(stream, flags);
+}
+
+int cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+    *least = 0;
+    *greatest = -1;
+    return OK;
+}
+
 int cuStreamDestroy_v2(Stream *stream) {
     STARTED;
     if (!stream->live)
@@ -83,10 +93,14 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     return getenv("STAND_IN_IGNORE_WAITS") ? OK : submit(stream, (Op){WAIT, .after = event->mark});
 }
 
+/* A host function that comes through the runtime stands in for a kernel. One that comes straight
+ * here is a callback, by which XLA learns that work is done. */
 int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
+    static uint64_t age;
     IN_CONTEXT;
     TRY(find_stream(&stream, context));
-    return submit(stream, (Op){HOST_FUNCTION, .run = function, .from = argument});
+    int kind = stand_in_for_a_framework ? HOST_FUNCTION : CALLBACK;
+    return submit(stream, (Op){kind, .age = age++, .run = function, .from = argument});
 }
 
 int cuEventCreate(Event **event, unsigned flags) {

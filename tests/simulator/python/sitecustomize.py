@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-FRAMEWORKS = ("torch", "cupy")
+FRAMEWORKS = ("torch", "cupy", "jax")
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

@@ -108,17 +108,6 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {
-    static const int known[cudaDevAttrMax] = {
-        [cudaDevAttrComputeCapabilityMajor] = MAJOR,
-        [cudaDevAttrWarpSize] = WARP,
-        [cudaDevAttrMaxThreadsPerBlock] = THREADS_PER_BLOCK,
-        [cudaDevAttrMultiProcessorCount] = PROCESSORS,
-        [cudaDevAttrManagedMemory] = 1,
-        [cudaDevAttrConcurrentManagedAccess] = 1,
-        [cudaDevAttrUnifiedAddressing] = 1,
-    };
-    if (attribute < cudaDevAttrMax && (*value = known[attribute]))
-        return cudaSuccess;
     return stand_in_finish(cuDeviceGetAttribute(value, (CUdevice_attribute)attribute, device));
 }
 
@@ -131,9 +120,7 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
-    *least = 0;
-    *greatest = -1;
-    return cudaSuccess;
+    return stand_in_finish(cuCtxGetStreamPriorityRange(least, greatest));
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
