@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import dlbridge as dl
+from tests.gpu import xla
 
 SIMULATED = "STAND_IN_KERNELS" in os.environ
 SIZE = 1 << 8 if SIMULATED else 1 << 20
@@ -19,7 +20,6 @@ SPIN = r"""
 extern "C" __global__ void spin(long long cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
 }"""
-STALL_PRODUCTS = 40
 STREAMS = ("default", "side", "per_thread")
 
 
@@ -165,35 +165,20 @@ class Ours(CuPy):
         return t.data_ptr
 
 
-_compiled = {}
-
-
 class Jax:
     name = "jax"
 
     def __init__(self, stream="side", device=0):
-        jax = pytest.importorskip("jax", reason="JAX is not installed, and cannot be simulated")
-        if jax.default_backend() != "gpu":
-            pytest.skip("this JAX was built without CUDA")
-        self.xp = jax.numpy
-
-        def slow(x):
-            square = self.xp.eye(8192) * (1 + abs(x[0]))
-            for _ in range(STALL_PRODUCTS):
-                square = self.xp.tanh(square @ square)
-            return x + square[0, 1].astype(x.dtype)  # which is zero
-
-        self.slow = _compiled.setdefault("slow", jax.jit(slow))
-        self.overwrite = _compiled.setdefault("add", jax.jit(lambda x: x + 1, donate_argnums=0))
+        self.xp = xla.require().numpy
 
     current = contextlib.nullcontext
 
     def full(self, value):
-        return self.xp.full(SIZE, value, "float32")
+        return xla.full(SIZE, value)
 
     def read_late(self, x):
         """The values of `x`, by a step that reads them behind a slow kernel."""
-        self.result = self.slow(x)
+        self.result = xla.read_late(x)
         return self.result
 
     def late(self, value):
@@ -201,10 +186,10 @@ class Jax:
 
     def donate(self, x):
         """`x + 1`, in the memory of `x` if XLA will have that."""
-        return self.overwrite(x)
+        return xla.add_one(x)
 
     def values(self, x):
-        return np.unique(np.asarray(x + 0)).tolist()
+        return np.unique(np.asarray(xla.read(x))).tolist()
 
     def is_busy(self):
         return not self.result.is_ready()

@@ -1,10 +1,10 @@
 """Steps on XLA's compute stream that need no compiled kernel, and so run on the simulated GPU too.
 
-Each is a jitted `buffer_callback` that queues a copy on the stream that XLA gives it. Nothing here
-uses dlbridge. XLA leaves the device that it last used current, so end with `settle()`.
+Each is a jitted `buffer_callback` that queues PyTorch's work on the stream that XLA gives it.
+Nothing here uses dlbridge. XLA leaves the device that it last used current: end with `settle()`.
 """
 
-import ctypes
+import contextlib
 import functools
 
 import numpy as np
@@ -29,21 +29,27 @@ def put(values, device=0):
     return jax.device_put(np.asarray(values), jax.local_devices()[device]).block_until_ready()
 
 
-def _call(name, *words):
-    return getattr(ctypes.CDLL("libcuda.so.1"), name)(*map(ctypes.c_void_p, words))
-
-
-def _stall(stream):
+@contextlib.contextmanager
+def _in_torch(context, *buffers):
+    """PyTorch on XLA's stream, and the buffers as its tensors."""
     torch = pytest.importorskip("torch")
-    with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-        torch.cuda._sleep(SLOW_CYCLES)
+    with torch.cuda.stream(torch.cuda.ExternalStream(context.stream)):
+        yield torch, *map(torch.from_dlpack, buffers)
 
 
-def _stall_and_copy(context, result, *arguments):
-    to, source = (b.__cuda_array_interface__["data"][0] for b in (result, arguments[-1]))
-    _stall(context.stream)
-    size = int(np.prod(result.shape)) * result.dtype.itemsize
-    assert _call("cuMemcpyAsync", to, source, size, context.stream) == 0
+def _copy(context, result, *arguments, stall=False):
+    with _in_torch(context, result, arguments[-1]) as (torch, to, source):
+        if stall:
+            torch.cuda._sleep(SLOW_CYCLES)
+        to.copy_(source)
+
+
+_stall_and_copy = functools.partial(_copy, stall=True)
+
+
+def _add_one(context, result, _):
+    with _in_torch(context, result) as (_, tensor):
+        tensor += 1
 
 
 @functools.cache
@@ -60,9 +66,36 @@ def step(callback, donate=False):
     return jax.jit(run, donate_argnums=0 if donate else ())
 
 
+@functools.cache
+def _filler(size, value):
+    jax = require()
+    from jax.experimental.buffer_callback import buffer_callback
+
+    def fill(context, result):
+        with _in_torch(context, result) as (_, tensor):
+            tensor.fill_(value)
+
+    return jax.jit(buffer_callback(fill, jax.ShapeDtypeStruct((size,), np.float32)))
+
+
+def full(size, value):
+    """Unlike `put`, this does not wait."""
+    return _filler(size, value)()
+
+
+def read(x):
+    """A copy of `x`, which XLA makes on its compute stream."""
+    return step(_copy)(x)
+
+
 def read_late(x):
     """A copy of `x`, which XLA makes behind a stall."""
     return step(_stall_and_copy)(x)
+
+
+def add_one(x):
+    """Donates `x` to a step that adds in place."""
+    return step(_add_one, donate=True)(x)
 
 
 def overwrite_late(x, source):
