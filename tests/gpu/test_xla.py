@@ -157,6 +157,10 @@ def test_a_producer_can_wait_for_a_copy_without_the_host(jax, torch):
     assert values(copy) == [1]
 
 
+def test_a_transfer_of_nothing(jax):
+    assert np.asarray(xla.put(np.zeros((0, 3), np.float32))).shape == (0, 3)
+
+
 def test_a_transfer_between_devices(jax):
     xla.require(device=1)
     moved = jax.device_put(xla.read_late(own(7)), jax.local_devices()[1])

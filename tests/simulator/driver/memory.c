@@ -225,6 +225,8 @@ int cuMemFreeHost(char *address) {
  * for. Pinned memory is read and written only when the stream runs. */
 static int copy(Context *context, char *to, char *from, size_t size, Stream *stream) {
     TRY(find_stream(&stream, context));
+    if (!size)
+        return OK;
     Op op = {COPY, to, from, size};
     if (!memory_at(from) || !memory_at(to))
         TRY(capture_check_outside(stream));
@@ -246,8 +248,9 @@ static int side(const char *address) {
     return m && m->kind != PINNED ? m->device : -1;
 }
 
-static int check_direction(bool sound) {
-    return sound ? OK : fault(INVALID_VALUE, "a copy's direction");
+/* XLA copies an empty array from and to null. */
+static int check_direction(size_t size, bool sound) {
+    return sound || !size ? OK : fault(INVALID_VALUE, "a copy's direction");
 }
 
 int cuMemcpyAsync(char *to, char *from, size_t size, Stream *stream) {
@@ -257,27 +260,28 @@ int cuMemcpyAsync(char *to, char *from, size_t size, Stream *stream) {
 
 int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     IN_CONTEXT;
-    TRY(check_direction(side(to) >= 0 && side(from) < 0));
+    TRY(check_direction(size, side(to) >= 0 && side(from) < 0));
     return copy(context, to, from, size, stream);
 }
 
 int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     IN_CONTEXT;
-    TRY(check_direction(side(to) < 0 && side(from) >= 0));
+    TRY(check_direction(size, side(to) < 0 && side(from) >= 0));
     return copy(context, to, from, size, stream);
 }
 
 int cuMemcpyDtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     IN_CONTEXT;
     bool apart = to + size <= from || from + size <= to;
-    TRY(check_direction(side(to) >= 0 && side(to) == side(from) && apart));
+    TRY(check_direction(size, side(to) >= 0 && side(to) == side(from) && apart));
     return copy(context, to, from, size, stream);
 }
 
 int cuMemcpyPeerAsync(char *to, Context *there, char *from, Context *here, size_t size,
                       Stream *stream) {
     IN_CONTEXT;
-    TRY(check_direction(here && there && side(to) == there->device && side(from) == here->device));
+    TRY(check_direction(size,
+                        here && there && side(to) == there->device && side(from) == here->device));
     return copy(context, to, from, size, stream);
 }
 
