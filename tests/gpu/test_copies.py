@@ -106,6 +106,8 @@ def test_a_pinned_transfer_on_a_named_stream(target):
 
 @pytest.mark.parametrize("source", WITH_JAX)
 def test_layouts_and_dtypes_are_changed_on_the_device(source):
+    if source == "jax" and SIMULATED:
+        pytest.skip("XLA's kernels need a real GPU")
     WITH_JAX[source]()
     a = np.arange(300, dtype="i4").reshape(20, 15)
     x = dl.to(a, source, device="cuda").T

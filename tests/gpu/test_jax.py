@@ -19,8 +19,11 @@ def test_a_queued_step_reads_an_array_that_was_dropped(other, stream, keywords):
     for value in ROUNDS:
         with producer.current():
             read = jax.read_late(dl.to(producer.late(value), "jax", **keywords))
+            producer.values(producer.full(0))  # now only XLA's step can hold the memory back
+            dl.memory_stats()  # releases what is due
             scribbles = [dl.to(np.zeros(SIZE, "f4"), other, device="cuda") for _ in range(4)]
             scribbles += [producer.full(0) for _ in range(4)]
+            producer.values(scribbles[0])
         assert jax.values(read) == [value]
 
 

@@ -8,6 +8,8 @@ import pytest
 
 import dlbridge as dl
 import dlbridge.ops as xp
+from tests.gpu import xla
+from tests.gpu.libraries import SIMULATED
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
@@ -221,12 +223,21 @@ def test_compiled_call_is_kept_out_of_cuda_graphs():
 
 @pytest.fixture
 def jax():
-    jax = pytest.importorskip("jax")
-    if jax.default_backend() != "gpu":
-        pytest.skip("this JAX was built without CUDA")
-    return jax
+    return xla.require()
 
 
+needs_xlas_kernels = pytest.mark.skipif(SIMULATED, reason="XLA's kernels need a real GPU")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_jitted_call_reads_a_pending_result(jax):
+    step = jax.jit(dl.wrap(written_in("torch", seen := []), "torch"))
+    for _ in range(2):
+        y = step(xla.read_late(xla.put(X)), X)
+    assert on_host(y) == (X * X * X).tolist() and set(seen) == {"cuda:0"}
+
+
+@needs_xlas_kernels
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_many_jitted_steps_with_a_numpy_argument(jax):
     function = written_in("torch", seen := [])
@@ -244,6 +255,7 @@ def test_jitted_call_on_the_host_beside_a_gpu(jax):
     np.testing.assert_allclose(y, module(torch.tensor(X)), rtol=1e-5)
 
 
+@needs_xlas_kernels
 def test_jax_function_on_a_side_stream_with_a_numpy_argument(jax, device):
     with side_streams(device):
         y, gradient = torch_step(dl.wrap(jax.jit(lambda x, w: x * x * w), "jax"), late(device), X)
