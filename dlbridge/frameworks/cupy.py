@@ -79,8 +79,11 @@ def _current_stream(_: object, index: int) -> Any:
     return _known(stream) or stream.ptr
 
 
-def _stream_in_use(index: int) -> KnownStream:
-    stream = _get_current_stream(index)
+def _stream_in_use(index: int) -> KnownStream | None:
+    try:
+        stream = _get_current_stream(index)
+    except cupy.cuda.runtime.CUDARuntimeError:  # its runtime cannot start, so it has no work
+        return None
     return _known(stream) or KnownStream(stream.ptr or _DEFAULT_STREAM, index)
 
 

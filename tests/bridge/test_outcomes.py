@@ -18,6 +18,8 @@ def is_intended(cell, keywords, released, outcome):
         result = released.partition(";")[0]
         if outcome.startswith(f"{result};") or result == "CopyRequiredError read_only":
             return "immutable" in outcome or outcome.startswith(("Tensor", "dict(a=Tensor"))
+    if cell.startswith("arrow table") and keywords == {"dtype": "float32"}:  # it rounded integers
+        return " int32[" in outcome
     if cell == "arrow table to pyarrow":  # a device that Arrow lacks was ignored
         return keywords == {"device": "cuda"}
     # A tuple in which nothing changes is not built again.

@@ -37,7 +37,7 @@ def crossed(x, target, **keywords):
         y = dl.to(x, target, **keywords)
     assert {reason for copy in log.copies for reason in copy.reasons} == set(plan.reasons)
     assert log.nbytes == plan.nbytes
-    if plan.reasons and not keywords:
+    if set(plan.reasons) - {"immutable"} and not keywords:  # copy=False asks for a plain alias
         with pytest.raises(dl.CopyRequiredError):
             dl.to(x, target, copy=False)
     return y

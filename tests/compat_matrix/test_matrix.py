@@ -30,7 +30,7 @@ PROTECTED = {"read-only", "broadcast"}  # NumPy makes both read-only
 MAY_COPY = {
     "numpy": set(),
     "dlbridge": set(),
-    "torch": PROTECTED | {"reversed", "misaligned"},
+    "torch": {"broadcast", "reversed", "misaligned"},
     "jax": STRIDED | {"offset", "misaligned"} | (PERMUTED if JAX_IS_OLD else set()),
     "tensorflow": STRIDED | PERMUTED | {"offset", "misaligned"},
     # PyArrow could state a permutation of the axes, but misreads most of them.
@@ -73,21 +73,23 @@ def test_every_library_on_the_cpu_was_run(cells):
 
 def test_standard_dtypes_are_shared(cells):
     for name in STANDARD:
-        for consumer in ("numpy", "torch", "tensorflow", "dlbridge", "tvm-ffi"):
+        for consumer in ("numpy", "torch", "dlbridge", "tvm-ffi"):
             assert cells["numpy", consumer, name].dlbridge.verdict == "shared"
+        assert cells["torch", "tensorflow", name].dlbridge.verdict == "shared"
+        assert cells["numpy", "tensorflow", name].dlbridge.reasons == ("immutable",)
 
 
 @pytest.mark.parametrize("consumer", MAY_COPY)
 def test_only_what_a_consumer_cannot_take_is_copied(cells, consumer):
     """Also where the native call fails, and so sets no standard."""
-    verdicts = {
-        case: cell.dlbridge.verdict
+    ours = {
+        case: cell.dlbridge
         for (producer, other, case), cell in cells.items()
         if (producer, other) == ("numpy", consumer) and case != "big-endian"
         if case in CASES and CASES[case].group in ("layout", "state")
     }
-    assert {case for case in verdicts if verdicts[case] != "shared"} == MAY_COPY[consumer]
-    assert "refused" not in verdicts.values()
+    assert {case for case in ours if set(ours[case].reasons) - {"immutable"}} == MAY_COPY[consumer]
+    assert {each.verdict for each in ours.values()} <= {"shared", "copied"}
 
 
 @pytest.mark.parametrize(
@@ -95,8 +97,8 @@ def test_only_what_a_consumer_cannot_take_is_copied(cells, consumer):
     [
         (("numpy", "torch", "reversed"), "crashed", ("negative_stride",)),
         (("torch", "numpy", "lazy-negative"), "wrong", ("lazy_view",)),
-        (("numpy", "tensorflow", "offset"), "crashed", ("alignment",)),
-        (("numpy", "jax", "offset"), "copied", ("alignment",)),
+        (("numpy", "tensorflow", "offset"), "crashed", ("alignment", "immutable")),
+        (("numpy", "jax", "offset"), "copied", ("alignment", "immutable")),
         (("numpy", "jax", "large-float64"), "wrong", ("dtype",)),
     ],
 )

@@ -1,6 +1,7 @@
 """The work of a walk, counted in lines run and keys compared, and containers that change in it."""
 
 import collections
+import gc
 import sys
 
 import numpy as np
@@ -71,11 +72,13 @@ def run_traced(work, on_line):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # JAX has a callback there
     sys.settrace(trace)
     try:
         return work()
     finally:
         sys.settrace(before)
+        gc.enable()
 
 
 def lines_run(walk, x):
