@@ -22,7 +22,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_compile_options(-fno-plt)
 endif()
 
-include_directories(capsule)
+include_directories(capsule dlbridge/include)
 file(GLOB sources CONFIGURE_DEPENDS capsule/*.c capsule/*/*.c)
 python_add_library(_capsule MODULE WITH_SOABI ${sources})
 target_link_libraries(_capsule PRIVATE Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})

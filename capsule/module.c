@@ -1,4 +1,5 @@
 /* dlbridge._capsule: each file adds its own functions and types. */
+#include "api/table.h"
 #include "copy/copy.h"
 #include "core/tensor.h"
 #include "crossing/entries.h"
@@ -27,6 +28,7 @@ static int (*const parts[])(PyObject *) = {
     rules_init,       target_init,          source_init,       call_init,
     walk_init,        entries_init,         primitives_init,   transfers_init,
     operators_init,   compute_init,         indices_init,      torch_storage_init,
+    api_init,
 };
 
 #define CONSTANT(name) {#name, name}
@@ -82,8 +84,8 @@ static const struct {
     CONSTANT(READ_ONLY_GUARDED),
 };
 
-#define NAME_AND_CODE(name, code) #name, code,
-#define PAIR_FORMAT(name, code) "si"
+#define NAME_AND_CODE(name) #name, kDL##name,
+#define PAIR_FORMAT(name) "si"
 
 static int add_dtype_codes(PyObject *module) {
     PyObject *codes = Py_BuildValue("{" DLPACK_DTYPE_CODES(PAIR_FORMAT) "}",

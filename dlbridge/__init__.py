@@ -20,7 +20,7 @@ from dlbridge import _capsule
 from dlbridge import moved as _moved
 from dlbridge import pickling as pickling
 from dlbridge._capsule import Tensor, from_dlpack
-from dlbridge.bridge import asarray, audit, copy_into, explain, shares_memory
+from dlbridge.bridge import asarray, audit, copy_into, explain, get_include, shares_memory
 from dlbridge.errors import BridgeError, CopyRequiredError, PrecisionWarning
 from dlbridge.frameworks import register_framework
 from dlbridge.frameworks.base import Ragged
@@ -113,6 +113,7 @@ __all__ = [
     "explain",
     "from_dlpack",
     "from_pointer",
+    "get_include",
     "grad",
     "handle",
     "jvp",

@@ -202,6 +202,7 @@ class Target:
         shortcut: object,
         receive: Callable[[Tensor], Any] | None,
         current_stream: Callable[[int, int], Any] | None,
+        work_stream: Callable[[int, int], Any] | None,
         framework: Framework,
         device_of: Callable[[Any], object],
         unplace: Callable[[Any, int, int, Any], Any] | None,
@@ -273,6 +274,11 @@ def install(
     from_literal: Callable[[Any, Request], Any] = ...,
     export_copy: Callable[[Tensor, _Pair, bool | None], Tensor] = ...,
     array: Callable[[Tensor, Any, bool | None], Any] = ...,
+    native_target: Callable[[], Target] = ...,
+    native_home: Callable[[Any], Target] = ...,
+    native_open: Callable[[Any], None] = ...,
+    native_write: Callable[[Tensor], None] = ...,
+    native_refuse: Callable[[Tensor, int, int], None] = ...,
     cuda_interface: Callable[[Tensor], dict[str, Any]] = ...,
     repr: Callable[[Tensor], str] = ...,
     reduce: Callable[[Tensor, int], tuple[Any, ...]] = ...,
@@ -365,6 +371,10 @@ def lose_track(tensor: Tensor, /) -> None: ...
 def table_stream(table: object, device: int, /) -> int: ...
 def after_work(tensor: Tensor, stream: Any, /) -> None: ...
 def wait_for(tensor: Tensor, /) -> None: ...
+
+C_API: CapsuleType
+
+def native_stream(device_type: int, index: int, /) -> Any: ...
 def torch_adopt_layout(*layout: object) -> None: ...
 def torch_borrow(tensor: Any, guards: bool, /) -> Tensor | None: ...
 def torch_is_copy_on_write(tensor: object, /) -> bool: ...

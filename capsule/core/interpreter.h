@@ -66,6 +66,11 @@
     X(KnownStream)                                                                                 \
     X(know_stream)                                                                                 \
     X(is_capturing)                                                                                \
+    X(native_target)                                                                               \
+    X(native_home)                                                                                 \
+    X(native_open)                                                                                 \
+    X(native_write)                                                                                \
+    X(native_refuse)                                                                               \
     X(operators)
 
 #define NAMES(X)                                                                                   \

@@ -3,9 +3,38 @@
 struct PendingWork pending_work;
 struct Statistics statistics;
 
+/* A few released managers are kept, so that the usual crossing allocates none. Not so under
+ * AddressSanitizer, which could not tell a use after release. */
+#ifdef __SANITIZE_ADDRESS__
+#define RECYCLED_DIMS -1
+#else
+#define RECYCLED_DIMS 6
+#endif
+static _Atomic(Manager *) recycled[8];
+
+static Manager *take_memory(int ndim, size_t room) {
+    bool is_recyclable = ndim <= RECYCLED_DIMS && !room;
+    Manager *manager = NULL;
+    for (size_t i = 0; is_recyclable && !manager && i < COUNT(recycled); i++)
+        if (atomic_load_explicit(&recycled[i], memory_order_relaxed))
+            manager = atomic_exchange_explicit(&recycled[i], NULL, memory_order_acquire);
+    size_t extents = 2 * (size_t)(is_recyclable ? RECYCLED_DIMS : ndim);
+    if (manager || (manager = PyMem_RawMalloc(sizeof(Manager) + extents * sizeof(int64_t) + room)))
+        manager->is_recyclable = is_recyclable;
+    return manager;
+}
+
+static void give_memory_back(Manager *manager) {
+    for (size_t i = 0; manager && manager->is_recyclable && i < COUNT(recycled); i++)
+        if (!atomic_load_explicit(&recycled[i], memory_order_relaxed))
+            manager = atomic_exchange_explicit(&recycled[i], manager, memory_order_acq_rel);
+    if (manager)
+        PyMem_RawFree(manager);
+}
+
 static Manager *allocate(const DLTensor *description, uint32_t traits, int64_t size, size_t room) {
     int ndim = description->ndim;
-    Manager *manager = PyMem_RawMalloc(sizeof(Manager) + 2 * (size_t)ndim * sizeof(int64_t) + room);
+    Manager *manager = take_memory(ndim, room);
     if (!manager)
         return NULL;
     atomic_init(&manager->count, 1);
@@ -60,7 +89,7 @@ Manager *manager_try_new(const DLTensor *description, uint32_t traits, char faul
     if (gpu && !(traits & TRAIT_BYTE_STRIDES))
         mend_wrapped_strides(tensor);
     if (!layout_check_memory(tensor, size, traits, fault)) {
-        PyMem_RawFree(manager);
+        give_memory_back(manager);
         return NULL;
     }
     /* Several consumers refuse or ignore a byte offset. */
@@ -174,7 +203,7 @@ void manager_finish(Manager *root) {
     while ((root = queue->waiting)) {
         queue->waiting = root->next;
         release_owner(root);
-        PyMem_RawFree(root);
+        give_memory_back(root);
     }
     queue->busy = false;
 }
@@ -190,7 +219,7 @@ void manager_release(Manager *manager) {
         return;
     Manager *root = manager->root;
     if (root != manager) {
-        PyMem_RawFree(manager);
+        give_memory_back(manager);
         if (!drop_count(root))
             return;
     }

@@ -37,6 +37,7 @@ typedef struct Manager {
     bool origin_waits; /* at release, its producer's stream waits in place of the memory */
     int64_t size;      /* elements */
     uint32_t traits;
+    bool is_recyclable;
     uint8_t first_bit; /* where packed data starts in its first byte */
     int64_t extents[]; /* the shape, then the strides */
 } Manager;

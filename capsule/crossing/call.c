@@ -178,12 +178,23 @@ static PyObject *tristate(int value) {
     return value < 0 ? Py_None : value ? Py_True : Py_False;
 }
 
+static PyObject *device_spelling(DLDevice device) {
+    if (device.device_id >= 0)
+        return device_object(device);
+    PyObject *first = device_object((DLDevice){device.device_type, 0});
+    if (first)
+        Py_SETREF(first, PyObject_GetAttrString(first, "type"));
+    return first;
+}
+
 PyObject *call_as_python(Call *call) {
     if (call->as_python)
         return call->as_python;
     const Request *request = &call->request;
     PyObject *dtype = request->has_dtype ? dtype_object(request->dtype) : Py_NewRef(Py_None);
-    if (dtype)
+    if (request->has_device && call->device == Py_None) /* native code names it by number */
+        Py_SETREF(call->device, device_spelling(request->device));
+    if (dtype && call->device)
         call->as_python = PyObject_CallFunctionObjArgs(
             hooks.Request, call->target->framework, tristate(request->copy), call->device, dtype,
             tristate(request->contiguous), tristate(request->writable), call->stream,

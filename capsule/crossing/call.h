@@ -18,6 +18,8 @@ typedef struct {
     PyObject
         *dtypes; /* for a `dtype=` by key: a dict of DTypes, or of None for no cast; else null */
     PyObject *as_python; /* made when a step in Python first needs it */
+    Manager *
+        *taken; /* for native code: where a result on the host goes, with no object around it */
 } Call;
 
 /* Leaves nothing to clear on failure. */
@@ -32,7 +34,7 @@ int call_with_dtype(Call *narrowed, const Call *call, PyObject *dtype);
 PyObject *call_as_python(Call *call);
 
 static inline Consumer call_consumer(const Call *call) {
-    return (Consumer){call->stream, &call->target->streams};
+    return (Consumer){call->stream, &call->target->streams, call->taken != NULL};
 }
 
 int call_init(PyObject *module);

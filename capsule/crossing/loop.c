@@ -100,6 +100,14 @@ static int decide(Call *call, Leaf *leaf) {
     return call->stream == Py_None ? 0 : check_stream(call, leaf);
 }
 
+static PyObject *deliver(const Call *call, Manager *stolen, DLDevice device, int writable) {
+    if (!call->taken || !device_is_host(DESCRIPTION(stolen)->device))
+        return target_deliver(call->target, stolen, device, writable);
+    rules_conform(stolen, &call->target->constraints, device, writable);
+    *call->taken = stolen;
+    Py_RETURN_NONE;
+}
+
 static PyObject *share(const Call *call, Leaf *leaf) {
     if (leaf->at_home && stays_put(leaf, &call->request))
         return Py_NewRef(leaf->x);
@@ -108,7 +116,7 @@ static PyObject *share(const Call *call, Leaf *leaf) {
     Manager *manager = leaf->manager;
     leaf->manager = NULL;
     int writable = leaf->verdict.is_promised ? 0 : call->request.writable;
-    return target_deliver(call->target, manager, leaf->verdict.device, writable);
+    return deliver(call, manager, leaf->verdict.device, writable);
 }
 
 static bool is_audited(void) {
@@ -136,7 +144,7 @@ static bool is_plain_copy(const Leaf *leaf) {
 static PyObject *copy_plainly(Call *call, Leaf *leaf) {
     Manager *copy = host_empty_like(leaf->manager, leaf->verdict.dtype, leaf->verdict.packed);
     if (copy && host_copy(copy, leaf->manager, !call->request.has_dtype) == COPY_DONE)
-        return target_deliver(call->target, copy, leaf->verdict.device, call->request.writable);
+        return deliver(call, copy, leaf->verdict.device, call->request.writable);
     if (copy)
         tell(hooks.overflow, call, leaf, NULL); /* which raises */
     manager_release(copy);
@@ -227,6 +235,7 @@ static int guard_source(const Loop *loop, Leaf *leaf) {
 
 static PyObject *cross_array(Loop *loop, Leaf *leaf) {
     loop->arrays++;
+    loop->origin = DESCRIPTION(leaf->manager)->device;
     if (decide(loop->call, leaf) < 0 || guard_source(loop, leaf) < 0)
         return NULL;
     /* An object of an unknown library may put each of its values in one buffer as it is read. */

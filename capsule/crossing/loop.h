@@ -17,6 +17,7 @@ typedef struct {
     PyObject *prefix;   /* of every path */
     Py_ssize_t arrays;  /* how many were found */
     PyObject *keys;     /* a set of those that were met, for a `dtype=` by key */
+    DLDevice origin;    /* where the last of them was */
     PyObject *copies;   /* by the view that they were made of */
 } Loop;
 

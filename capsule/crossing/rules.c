@@ -82,7 +82,7 @@ static int check_device(DLDevice from, const Constraints *target, const Request 
     return 0;
 }
 
-static int has_dtype(const Constraints *target, DLDataType dtype) {
+int rules_has_dtype(const Constraints *target, DLDataType dtype) {
     bool listed = contains(&target->dtypes, dtype_key(dtype));
     if (listed || target->more_dtypes == Py_None)
         return listed;
@@ -111,7 +111,7 @@ static int check_dtype(DLDataType from, const Constraints *target, const Request
         verdict->reasons |= REASON_DTYPE;
         verdict->asked |= is_asked ? REASON_DTYPE : 0;
     }
-    int has = has_dtype(target, dtype);
+    int has = rules_has_dtype(target, dtype);
     verdict->holds &= has == 1;
     verdict->dtype = dtype;
     return has < 0 ? -1 : 0;

@@ -96,6 +96,8 @@ int rules_check(const Manager *manager, const Constraints *target, const Request
 
 bool rules_reach(const Constraints *target, int32_t device_type);
 
+int rules_has_dtype(const Constraints *target, DLDataType dtype);
+
 /* Whether the target takes device memory on this device, rather than a copy on another. */
 bool rules_keep_device(const Constraints *target, DLDevice device);
 

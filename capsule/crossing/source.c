@@ -81,7 +81,7 @@ static Manager *read_by_protocol(const Source *source, PyObject *object, const C
     DLDevice device;
     StreamChoice choice;
     if (ask_device(object, &device) < 0 ||
-        consumer_choose_stream(device_is_host(device) ? &(Consumer){Py_None, NULL} : consumer,
+        consumer_choose_stream(device_is_host(device) ? &(Consumer){.stream = Py_None} : consumer,
                                device, &choice) < 0)
         return NULL;
     /* On CUDA, None also means the legacy default stream, but JAX then blocks the host. */
@@ -155,7 +155,7 @@ static Manager *follow_route(const Source *source, PyObject *object, const Consu
     case ROUTE_NDARRAY:
         return is_ndarray(object) ? import_ndarray(object) : NULL;
     case ROUTE_PYTORCH:
-        manager = import_pytorch(object, source->table, source->helper);
+        manager = import_pytorch(object, source->table, source->helper, consumer->takes_parameters);
         return put_in_order(manager, source, object, consumer);
     case ROUTE_TABLE:
         return put_in_order(read_table(source->table, object), source, object, consumer);
@@ -301,7 +301,7 @@ static PyTypeObject SourceType = {
 /* By the type's route, else through `__dlpack__` if `insists`, else None. */
 static PyObject *read_object(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *x;
-    Consumer consumer;
+    Consumer consumer = {0};
     int keeps, insists;
     if (!PyArg_ParseTuple(args, "OO&Opp", &x, convert_finder, &consumer.finder, &consumer.stream,
                           &keeps, &insists))

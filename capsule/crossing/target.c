@@ -78,21 +78,23 @@ static int convert_key_set(PyObject *keys, void *out) {
 }
 
 static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"layout",         "cpus",        "read_only",      "packing",
-                               "alignment",      "dtypes",      "copied_dtypes",  "devices",
-                               "copies_scalars", "more_dtypes", "allows_64_bits", "way",
-                               "shortcut",       "receive",     "current_stream", "framework",
-                               "device_of",      "unplace",     "spreads",        NULL};
+    static char *keywords[] = {"layout",        "cpus",           "read_only",
+                               "packing",       "alignment",      "dtypes",
+                               "copied_dtypes", "devices",        "copies_scalars",
+                               "more_dtypes",   "allows_64_bits", "way",
+                               "shortcut",      "receive",        "current_stream",
+                               "work_stream",   "framework",      "device_of",
+                               "unplace",       "spreads",        NULL};
     Target made = {0};
     Constraints *rules = &made.constraints;
     int layout, cpus, read_only, packing, copies_scalars, way, spreads;
     long long alignment;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "iiiiLO&O&O&pOOiOOOOOOp", keywords, &layout, &cpus, &read_only, &packing,
+            args, kwargs, "iiiiLO&O&O&pOOiOOOOOOOp", keywords, &layout, &cpus, &read_only, &packing,
             &alignment, convert_key_set, &rules->dtypes, convert_key_set, &rules->copied_dtypes,
             convert_key_set, &rules->devices, &copies_scalars, &rules->more_dtypes,
             &rules->allows_64_bits, &way, &made.shortcut, &made.receive, &made.streams.current,
-            &made.framework, &made.device_of, &made.unplace, &spreads))
+            &made.work_streams.current, &made.framework, &made.device_of, &made.unplace, &spreads))
         return NULL;
     rules->layout = (LayoutRule)layout;
     rules->cpus = (CpuRule)cpus;
@@ -111,6 +113,7 @@ static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     for (int32_t code = 0; made.streams.current != Py_None && code < 32; code++)
         made.streams.device_types |= (uint32_t)rules_keep_device(rules, (DLDevice){code, 0})
                                      << code;
+    made.work_streams.device_types = made.streams.device_types;
     return new_from_fields(type, &made.ob_base, offsetof(Target, arguments), args, kwargs);
 }
 

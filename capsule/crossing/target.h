@@ -22,7 +22,8 @@ typedef struct {
     PyObject *shortcut;
     PyObject *receive;
     StreamFinder streams;
-    PyObject *framework; /* its description in Python */
+    StreamFinder work_streams; /* where its own kernels run, if an import is ordered elsewhere */
+    PyObject *framework;       /* its description in Python */
     PyObject *device_of; /* `(example)`: its device, None, or a Target that spreads as it does */
     PyObject *unplace; /* `(result, device_type, device_id, source)`, if none was named; or None */
     bool spreads;      /* over several devices, so that Python crosses each array shard by shard */

@@ -19,7 +19,7 @@ static PyObject *cuda_empty(PyObject *Py_UNUSED(module), PyObject *args) {
     DLTensor description = {.shape = shape};
     PyObject *extents;
     int packed;
-    Consumer consumer;
+    Consumer consumer = {0};
     StreamChoice choice;
     if (!PyArg_ParseTuple(args, "OO&pO&O&O", &extents, convert_dtype, &description.dtype, &packed,
                           convert_device, &description.device, convert_finder, &consumer.finder,
@@ -71,7 +71,7 @@ static int transfer(Manager *to, Manager *from, const Stream *stream) {
 
 static PyObject *cuda_transfer(PyObject *Py_UNUSED(module), PyObject *args) {
     Manager *to, *from;
-    Consumer consumer;
+    Consumer consumer = {0};
     if (!PyArg_ParseTuple(args, "O&O&O&O", convert_manager, &to, convert_manager, &from,
                           convert_finder, &consumer.finder, &consumer.stream))
         return NULL;
@@ -91,7 +91,7 @@ static PyObject *cuda_transfer(PyObject *Py_UNUSED(module), PyObject *args) {
 /* `after` is the stream that a producer has named, or None for the work on record. */
 static PyObject *hand_over(PyObject *Py_UNUSED(module), PyObject *args) {
     Manager *manager;
-    Consumer consumer;
+    Consumer consumer = {0};
     PyObject *after = Py_None;
     if (!PyArg_ParseTuple(args, "O&O&O|O", convert_manager, &manager, convert_finder,
                           &consumer.finder, &consumer.stream, &after))

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     PyObject *stream;           /* the caller's `stream=`, or None */
     const StreamFinder *finder; /* may be null */
+    bool takes_parameters;      /* a tensor that requires grad, while gradients are off */
 } Consumer;
 
 /* Owns its argument and its stream's keeper, until `choice_clear`. */

@@ -78,7 +78,7 @@ static int import_managed(DLManagedTensorVersioned *stolen, void **out) {
     Manager *manager = import_versioned(stolen);
     PyObject *stream = manager ? current_stream(DESCRIPTION(manager)->device) : NULL;
     *out = NULL;
-    if (stream && consumer_hand_over(&(Consumer){stream, NULL}, manager) == 0) {
+    if (stream && consumer_hand_over(&(Consumer){.stream = stream}, manager) == 0) {
         manager->traits &= ~(uint32_t)TRAIT_PRODUCER_COPIED;
         *out = tensor_new(manager);
     } else {
@@ -114,7 +114,8 @@ static int current_work_stream(int32_t device_type, int32_t device_id, void **ou
     PyGILState_STATE state = PyGILState_Ensure();
     StreamChoice choice;
     PyObject *current = current_stream(device);
-    int status = current ? consumer_choose_stream(&(Consumer){current, NULL}, device, &choice) : -1;
+    int status =
+        current ? consumer_choose_stream(&(Consumer){.stream = current}, device, &choice) : -1;
     if (status == 0) {
         *out = choice.stream.handle == CU_STREAM_LEGACY ? NULL : choice.stream.handle;
         choice_clear(&choice);

@@ -16,7 +16,7 @@ Manager *tensor_export(PyObject *tensor, PyObject *stream) {
     if (view->traits & TRAITS_RAW || view->first_bit ||
         (view->traits & TRAIT_PACKED && dtype_is_bool(description->dtype)))
         PyErr_SetString(hooks.ExchangeError, "DLPack cannot describe this memory. Use dl.to().");
-    else if (consumer_hand_over(&(Consumer){stream, NULL}, view) == 0)
+    else if (consumer_hand_over(&(Consumer){.stream = stream}, view) == 0)
         return view;
     manager_release(view);
     return NULL;

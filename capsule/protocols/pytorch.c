@@ -15,6 +15,7 @@ enum {
     UINT8,
     FORWARD_AD,
     DUAL_LEVEL,
+    IS_GRAD_ENABLED,
     CALL_COUNT
 };
 
@@ -58,18 +59,22 @@ static bool may_be_dual(PyObject *calls) {
     return !level || PyLong_AsLong(level) >= 0;
 }
 
-static bool is_plain_value(PyObject *tensor, PyObject *calls) {
-    return is(get(CALL(REQUIRES_GRAD), tensor), Py_False) == 1 && !may_be_dual(calls);
+/* Whether no derivative would be lost. */
+static bool is_plain_value(PyObject *tensor, PyObject *calls, bool takes_parameters) {
+    int requires_grad = is(get(CALL(REQUIRES_GRAD), tensor), Py_True);
+    if (requires_grad == 1 && takes_parameters)
+        requires_grad = is(PyObject_CallNoArgs(CALL(IS_GRAD_ENABLED)), Py_True);
+    return requires_grad == 0 && !may_be_dual(calls);
 }
 
 /* The tensor's traits, or -1 if it is not for this route. */
-static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls) {
+static int read_traits(PyObject *tensor, DLDataType dtype, PyObject *calls, bool takes_parameters) {
     if (dtype.code == kDLInt || dtype.code == kDLUInt) {
         /* torch.int4 and its kin are exported as if they had eight bits. */
         if (dtype.bits == 8 &&
             is(get(CALL(DTYPE), tensor), CALL(dtype.code == kDLInt ? INT8 : UINT8)) != 1)
             return -1;
-    } else if (!is_plain_value(tensor, calls)) {
+    } else if (!is_plain_value(tensor, calls, takes_parameters)) {
         return -1;
     }
     int negated = ask(CALL(IS_NEG), tensor);
@@ -106,7 +111,8 @@ bool pytorch_forbid_resizing(PyObject *tensor, const Manager *manager, PyObject 
 }
 
 /* By public calls alone. The manager owns the storage object. */
-static Manager *hold_storage(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
+static Manager *hold_storage(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls,
+                             bool takes_parameters) {
     DLTensor description;
     if (table->dltensor_from_py_object_no_sync(tensor, &description) != 0)
         return NULL;
@@ -114,7 +120,7 @@ static Manager *hold_storage(PyObject *tensor, const DLPackExchangeAPI *table, P
         return NULL;
     /* First, since the description points into the tensor, and the calls below drop the GIL. */
     Manager *manager = manager_new(&description, 0);
-    int traits = manager ? read_traits(tensor, description.dtype, calls) : -1;
+    int traits = manager ? read_traits(tensor, description.dtype, calls, takes_parameters) : -1;
     /* The storage, unlike the tensor, keeps the memory through `set_` and `tensor.data = ...`. */
     PyObject *storage = traits >= 0 ? call(CALL(STORAGE), tensor) : NULL;
     if (storage && (manager->size == 0 || lies_within(manager, storage, calls))) {
@@ -128,12 +134,13 @@ static Manager *hold_storage(PyObject *tensor, const DLPackExchangeAPI *table, P
     return manager;
 }
 
-Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls) {
+Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls,
+                        bool takes_parameters) {
     bool has_autograd;
     Manager *manager = torch_storage_borrow(tensor, &has_autograd);
     if (!manager)
-        return PyErr_Occurred() ? NULL : hold_storage(tensor, table, calls);
-    if (!has_autograd || is_plain_value(tensor, calls))
+        return PyErr_Occurred() ? NULL : hold_storage(tensor, table, calls, takes_parameters);
+    if (!has_autograd || is_plain_value(tensor, calls, takes_parameters))
         return manager;
     manager_release(manager);
     return NULL;

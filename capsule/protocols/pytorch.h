@@ -7,7 +7,8 @@
 
 /* `calls` is the `_Calls` tuple of dlbridge/frameworks/torch.py. Null with no exception leaves the
  * tensor to that file, which can say what is wrong with it. */
-Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls);
+Manager *import_pytorch(PyObject *tensor, const DLPackExchangeAPI *table, PyObject *calls,
+                        bool takes_parameters);
 
 /* For a tensor that was read so. False leaves it to Python, as for a dtype that NumPy lacks. */
 bool pytorch_forbid_resizing(PyObject *tensor, const Manager *manager, PyObject *calls);

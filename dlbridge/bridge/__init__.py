@@ -7,6 +7,7 @@ from dlbridge.bridge import delivery, exporting, literals, reading
 from dlbridge.bridge.aliasing import shares_memory
 from dlbridge.bridge.auditing import audit
 from dlbridge.bridge.decisions import Request
+from dlbridge.bridge.native import get_include
 from dlbridge.bridge.planning import explain
 from dlbridge.bridge.writing import copy_into
 
@@ -17,6 +18,7 @@ __all__ = [
     "delivery",
     "explain",
     "exporting",
+    "get_include",
     "literals",
     "reading",
     "shares_memory",

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from dlbridge import _capsule, dtypes
 from dlbridge.bridge.decisions import BIT, Decision
 from dlbridge.errors import PrecisionWarning
+from dlbridge.frameworks import native
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
 
 def permit(decision: Decision) -> None:
     """Raises if this copy is forbidden."""
+    if decision.request.copy is False and decision.request.framework is native.FRAMEWORK:
+        raise decision.native_refusal()
     if decision.request.copy is False:
         raise decision.refusal("Leave out copy=False to allow")
     if not decision.asked and is_strict():

@@ -169,6 +169,20 @@ class Decision(NamedTuple):
             self.reasons,
         )
 
+    def native_refusal(self) -> CopyRequiredError:
+        """The same under DLB_NO_COPY or DLB_WRITABLE, which the caller cannot leave out."""
+        texts = {"read_only": "it is read-only or immutable", "layout": "its strides do not suit"}
+        why = "; ".join(
+            texts.get(name) or self._replace(causes=BIT[name]).why() for name in self.reasons
+        )
+        verb = "write to" if self.request.writable else "take, without a copy,"
+        return CopyRequiredError(
+            f"this native function cannot {verb} {self.subject} (strides "
+            f"{', '.join(map(str, self.source.strides))}): {why}. Pass a new, row-major "
+            f"{self.dtype} array of a mutable framework on {self.device}.",
+            self.reasons,
+        )
+
 
 def check_cast(source: DType, dtype: DType) -> None:
     if _capsule.can_cast(source._key, dtype._key):

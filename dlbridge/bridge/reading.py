@@ -18,10 +18,19 @@ from dlbridge.errors import (
     NotAnArrayError,
     TextError,
     UnsupportedError,
+    a_type,
     blamed,
     type_name,
 )
-from dlbridge.frameworks import Consumer, Reading, framework_named, framework_of, parts, read_arrow
+from dlbridge.frameworks import (
+    Consumer,
+    Reading,
+    framework_named,
+    framework_of,
+    native,
+    parts,
+    read_arrow,
+)
 from dlbridge.frameworks.base import Composite, Ragged
 from dlbridge.frameworks.numpy import is_masked, refuse_if_masked
 from dlbridge.tensors import add_traits, as_immutable, with_unnamed_work
@@ -144,7 +153,9 @@ def read(x: Any, consumer: Consumer) -> Reading | None:
 def _read_for_loop(x: Any, request: Request, consume: bool) -> Reading | Composite | None:
     """The loop has tried the core's routes, and will itself see to memory that it shares."""
     needs_values = consume and request.copy is not False
-    core = request.framework.core
+    core, own = request.framework.core, framework_of(type(x))
+    if request.framework is native.FRAMEWORK and own is not None and own.untracked is not None:
+        x = own.untracked(x)
     consumer = Consumer(core, request.stream, consume, False, needs_values, request.dtype)
     sharding = request.framework.sharding if request.device is None else None
     if sharding is None:
@@ -220,6 +231,10 @@ def not_an_array(function: str, x: object) -> BridgeError:
         advice = "It is no collections.abc.Mapping, so it was not searched. Pass dict(x)"
     elif not isinstance(x, (*NEVER_ARRAYS, Collection)) and not hasattr(x, "__array__"):
         advice = "Arrays are found by themselves, and in containers such as dicts and dataclasses"
+    if function == "dlb_borrow":
+        return NotAnArrayError(
+            f"this native function takes an array, not {a_type(x)}. Make one with np.asarray()."
+        )
     return NotAnArrayError(f"{function}() found no array in this {type_name(x)}. {advice}.")
 
 

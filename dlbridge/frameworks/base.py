@@ -145,6 +145,8 @@ class Framework:
     packing: int = _capsule.PACKING_NONE
     allows_64_bits: Callable[[], bool] | None = None
     current_stream: Callable[[int, int], Any] | None = None
+    work_stream: Callable[[int, int], Any] | None = None
+    """Where its own kernels run, if that is not the stream on which it takes imports."""
     spellings: Spellings = _NO_SPELLINGS
 
     device_of: Callable[[Any], object] | None = None
@@ -191,6 +193,9 @@ class Framework:
     """Whether its arrays are immutable by convention."""
     detached: Callable[[Any], Any] | None = None
     """A view that autodiff does not follow, if it follows the array given; else None."""
+    untracked: Callable[[Any], Any] | None = None
+    """A view for native code of an array that its autodiff follows, while that is turned off; else
+    the array itself."""
     convert: Callable[[Any, DType, Device], Any] | None = None
     """A row-major copy, made by its own kernels."""
     adopt: Callable[[Tensor], Any] | None = None
@@ -229,6 +234,7 @@ class Framework:
             shortcut=self.shortcut,
             receive=self.from_dlpack,
             current_stream=self.current_stream,
+            work_stream=self.work_stream or self.current_stream,
             framework=self,
             device_of=self.device_of or _device_of,
             unplace=self.unplace,

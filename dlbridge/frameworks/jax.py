@@ -258,6 +258,9 @@ FRAMEWORK = Framework(
     cpus=_capsule.CPUS_KEPT,
     allows_64_bits=partial(getattr, jax.config, "jax_enable_x64"),
     current_stream=_current_stream,
+    work_stream=lambda code, index: (
+        (code == CUDA and _compute_stream(index)) or _current_stream(code, index)
+    ),
     spellings=Spellings(device=_device_name),
     device_of=_device_of,
     unplace=_unplace if _UNCOMMITS else None,

@@ -59,6 +59,7 @@ class _Calls(NamedTuple):
     uint8: Any = torch.uint8
     forward_ad: Any = vars(forward_ad)
     dual_level: Any = "_current_level"
+    is_grad_enabled: Any = torch.is_grad_enabled
 
 
 def _route(kind: type) -> dict[str, Any] | None:
@@ -184,8 +185,8 @@ def _unshare(x: Any) -> None:
 def _open_for_writing(x: Any) -> Any:
     if x.requires_grad and torch.is_grad_enabled():
         raise ReadOnlyError(
-            "cannot fill a tensor that requires grad: autograd would not see it. Do it under "
-            "torch.no_grad(), or fill x.detach()."
+            "cannot write to a tensor that requires grad: autograd would not see it. Do it under "
+            "torch.no_grad(), or write to x.detach(). For a gradient, use dl.wrap."
         )
     if not x.is_inference():  # so that a backward pass that saved `x` notices
         torch.autograd.graph.increment_version(x)
@@ -320,6 +321,7 @@ FRAMEWORK = Framework(
     keep=_forbid_resizing,
     unshare=_unshare if _CAN_GUARD else None,
     detached=lambda x: x.detach() if x.requires_grad or _is_dual(x) else None,
+    untracked=lambda x: x if torch.is_grad_enabled() or _is_dual(x) else x.detach(),
     convert=_convert,
     extremes=_extremes,
     largest_finite=_largest_finite,

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 import dlbridge as dl
-from tests.support import ROOT
 from tests.support.producers import Producer
 
-OURS = ROOT / "capsule" / "core" / "dlpack_abi.h"
+OURS = Path(dl.get_include(), "dlbridge_dlpack.h")
 FIELDS = {
     "DLPackVersion": "major minor",
     "DLDevice": "device_type device_id",

@@ -6,7 +6,7 @@ import re
 from tests.support import ROOT
 
 CAPSULE = ROOT / "capsule"
-LAYERS = ["core", "copy", "cuda", "protocols", "crossing", "eager"]
+LAYERS = ["core", "copy", "cuda", "protocols", "crossing", "eager", "api"]
 
 
 def includes():
