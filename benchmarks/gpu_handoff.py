@@ -38,7 +38,8 @@ def crossings():
     for (source, x), (target, _) in itertools.permutations(on_the_gpu(), 2):
         native = partial(importlib.import_module(MODULES[target]).from_dlpack, x)
         case = f"{source} → {target}"
-        yield duel(case, partial(dl.to, x, target), "`from_dlpack`", native)
+        if not (SIMULATED and target == "jax"):  # XLA waits for its copies, at 5 ms each there
+            yield duel(case, partial(dl.to, x, target), "`from_dlpack`", native)
         if "jax" in case:
             shared = partial(dl.to, x, target, copy=False)
             yield duel(f"{case}, `copy=False`", shared, "`from_dlpack`", native)

@@ -25,6 +25,7 @@ TITLES = {
     "gpu_handoff": "Sharing on a CUDA device",
     "copies": "Copies",
     "sparse": "Sparse arrays",
+    "native": "Calls into native code",
     "gradients": "Gradients across frameworks",
     "eager": "The eager core",
     "runtime": "The runtime",

@@ -40,6 +40,13 @@ def build(name, compiler, *arguments):
     return module
 
 
+def build_with_nanobind(name, *arguments):
+    home = Path(importlib.util.find_spec("nanobind").origin).parent
+    flags = ["-std=c++17", "-fvisibility=hidden", "-fno-strict-aliasing"]
+    flags += [f"-I{home / 'include'}", f"-I{home / 'ext/robin_map/include'}"]
+    return build(name, "c++", *flags, *arguments, home / "src/nb_combined.cpp")
+
+
 @functools.cache
 def probe():
     flags = ["-std=c11", "-DPY_SSIZE_T_CLEAN", "-pthread", *STRICT, *LIMITED]

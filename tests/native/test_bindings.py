@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dlbridge as dl
-from tests.native.builds import MODULES, STRICT, build
+from tests.native.builds import MODULES, STRICT, build, build_with_nanobind
 from tests.support import ROOT
 
 FRAMEWORKS = ["numpy", "torch", "jax", "tensorflow", "pyarrow", "mlx", "dlbridge"]
@@ -19,14 +18,11 @@ frameworks = pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.fixture(scope="module", params=["pybind11", "nanobind"])
 def typed(request):
     library = pytest.importorskip(request.param)
-    flags = ["-std=c++17", "-fvisibility=hidden", MODULES / "typed.cpp"]
-    if request.param == "pybind11":
-        return build("with_pybind11", "c++", *flags, *STRICT, "-isystem", library.get_include())
-    home = Path(library.__file__).parent
-    flags += ["-DWITH_NANOBIND", f"-I{home / 'include'}", f"-I{home / 'ext/robin_map/include'}"]
-    return build(
-        "with_nanobind", "c++", *flags, "-fno-strict-aliasing", home / "src/nb_combined.cpp"
-    )
+    source = MODULES / "typed.cpp"
+    if request.param == "nanobind":
+        return build_with_nanobind("with_nanobind", "-DWITH_NANOBIND", source)
+    flags = ["-std=c++17", "-fvisibility=hidden", *STRICT, "-isystem", library.get_include()]
+    return build("with_pybind11", "c++", *flags, source)
 
 
 @frameworks
