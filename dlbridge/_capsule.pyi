@@ -277,7 +277,7 @@ def install(
     native_target: Callable[[], Target] = ...,
     native_home: Callable[[Any], Target] = ...,
     native_open: Callable[[Any], None] = ...,
-    native_write: Callable[[Tensor], None] = ...,
+    native_write: Callable[[Any, Tensor], None] = ...,
     native_refuse: Callable[[Tensor, int, int], None] = ...,
     cuda_interface: Callable[[Tensor], dict[str, Any]] = ...,
     repr: Callable[[Tensor], str] = ...,

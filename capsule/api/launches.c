@@ -18,43 +18,60 @@ static bool is_rival(const Launch *other, const Launch *launch) {
            !stream_equal(&other->stream, &launch->stream);
 }
 
-/* Copies of the other launches that have another stream, each holding its manager and keeper.
- * Ordering may run Python, so it is not done under the lock. */
-static Launch *rivals_of(const Launch *launch, size_t *count) {
-    Launch *copies = NULL;
-    *count = 0;
+/* Calls `visit` with each launch of another stream, until one fails. It gets a copy that holds its
+ * manager and keeper, since it may run Python or wait for the driver, and so runs without the lock.
+ * Gives `visit`'s result, or NO_MEMORY. */
+enum { NO_MEMORY = -2 };
+static int for_each_rival(const Launch *launch, int (*visit)(const Launch *, const Launch *)) {
+    size_t count = 0;
     spin_lock(&lock);
     for (const Launch *other = launches; other; other = other->next)
-        *count += is_rival(other, launch);
-    if (*count && (copies = malloc(*count * sizeof *copies))) {
-        Launch *copy = copies;
-        for (const Launch *other = launches; other; other = other->next) {
-            if (is_rival(other, launch)) {
-                *copy = *other;
-                copy->manager = other->manager->root;
-                Py_XINCREF(copy->stream.keeper);
-                atomic_fetch_add(&copy++->manager->count, 1);
-            }
+        count += is_rival(other, launch);
+    Launch *rivals = count ? malloc(count * sizeof *rivals) : NULL, *copy = rivals;
+    for (const Launch *other = launches; rivals && other; other = other->next) {
+        if (is_rival(other, launch)) {
+            *copy = *other;
+            copy->manager = other->manager->root;
+            if (copy->keeper)
+                atomic_fetch_add(&copy->keeper->count, 1);
+            atomic_fetch_add(&copy++->manager->count, 1);
         }
     }
     spin_unlock(&lock);
-    return copies;
-}
-
-static int order_among_rivals(const Launch *launch) {
-    size_t count;
-    Launch *rivals = rivals_of(launch, &count);
-    if (count && !rivals)
-        return PyErr_NoMemory(), -1;
-    int status = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (status == 0 && (status = order_hand_over(launch->manager, &rivals[i].stream)) == 0)
-            status = order_hand_over(rivals[i].manager, &launch->stream);
+    int status = count && !rivals ? NO_MEMORY : 0;
+    for (size_t i = 0; rivals && i < count; i++) {
+        status = status < 0 ? status : visit(launch, &rivals[i]);
         manager_release(rivals[i].manager);
-        Py_XDECREF(rivals[i].stream.keeper);
+        manager_release(rivals[i].keeper);
     }
     free(rivals);
     return status;
+}
+
+/* Before the kernel, each array is made ready on the other's stream. */
+static int hand_each_over(const Launch *launch, const Launch *rival) {
+    return order_hand_over(launch->manager, &rival->stream) < 0
+               ? -1
+               : order_hand_over(rival->manager, &launch->stream);
+}
+
+/* After it, each framework's later work waits for the stream that the kernel may have run on. A
+ * release has nobody to raise to, and an error of the driver's shows in its next call. */
+static int join_streams(const Launch *launch, const Launch *rival) {
+    const Stream *own = &launch->stream, *other = &rival->stream;
+    if (!stream_is_in_reach(own) || !stream_is_in_reach(other))
+        return 0;
+    CaptureState state = stream_capture_state(own);
+    if (state != OFF_LIMITS && state == stream_capture_state(other)) {
+        stream_wait_for(own, other);
+        stream_wait_for(other, own);
+    }
+    return 0;
+}
+
+static int order_among_rivals(const Launch *launch) {
+    int status = for_each_rival(launch, hand_each_over);
+    return status == NO_MEMORY ? (PyErr_NoMemory(), -1) : status;
 }
 
 Launch *launch_begin(Manager *manager, const Stream *stream) {
@@ -85,6 +102,7 @@ const Stream *launch_stream(const Launch *launch) {
 void launch_end(Launch *stolen) {
     if (cuda_is_forked()) /* another thread of the parent may have had the lock */
         return;
+    for_each_rival(stolen, join_streams);
     spin_lock(&lock);
     if ((*stolen->link = stolen->next))
         stolen->next->link = stolen->link;

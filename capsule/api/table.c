@@ -144,12 +144,14 @@ static int refuse(Manager *stolen, const dlb_spec *spec) {
     return -1;
 }
 
-/* Calls `hook(argument)`. Steals the argument, and passes a null on. */
-static int tell(PyObject *hook, PyObject *stolen) {
-    PyObject *result = stolen ? PyObject_CallOneArg(hook, stolen) : NULL;
-    drop_keeping_error(stolen);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+static int status_of(PyObject *stolen) {
+    Py_XDECREF(stolen);
+    return stolen ? 0 : -1;
+}
+
+static int note_write(PyObject *object, Manager *manager) {
+    return status_of(PyObject_CallFunction(hooks.native_write, "ON", object,
+                                           tensor_new(manager_clone(manager))));
 }
 
 static int start(void) {
@@ -164,7 +166,7 @@ static int borrow(PyObject *object, const dlb_spec *spec, dlb_array *out) {
     spec = spec ? spec : &any;
     bool writes = spec->flags & DLB_WRITABLE;
     const Target *home = start() < 0 || check_spec(spec) < 0 ? NULL : home_of(object);
-    if (!home || (writes && tell(hooks.native_open, Py_NewRef(object)) < 0))
+    if (!home || (writes && status_of(PyObject_CallOneArg(hooks.native_open, object)) < 0))
         return -1;
     DLDevice origin;
     const Target *outer = lender;
@@ -175,10 +177,12 @@ static int borrow(PyObject *object, const dlb_spec *spec, dlb_array *out) {
         return -1;
     if (!meets(manager, spec))
         return refuse(manager, spec);
-    if (writes && tell(hooks.native_write, tensor_new(manager_clone(manager))) < 0) {
+    if (writes && note_write(object, manager) < 0) {
         manager_release(manager);
         return -1;
     }
+    if (spec->flags & DLB_CONTIGUOUS) /* an axis of one element may have come with any stride */
+        layout_make_row_major(DESCRIPTION(manager));
     if (!origin.device_type ||
         device_is_host(origin) == device_is_host(DESCRIPTION(manager)->device))
         origin = (DLDevice){0, 0}; /* a result stays where it is */

@@ -47,8 +47,11 @@ def _open(x: Any) -> None:
         framework.open_for_writing(x)
 
 
-def _write(view: Tensor) -> None:
+def _write(x: Any, view: Tensor) -> None:
     """And after."""
+    framework = framework_of(type(x))
+    if framework is not None and framework.note_write is not None:
+        framework.note_write(x)
     if view.size:
         for listener in listeners:
             listener(view)

@@ -108,6 +108,8 @@ def copy_into(destination: Any, source: Any) -> None:
         opened = framework.open_for_writing(destination)
     view = _writable(destination, _read_one(opened, consumer), ours)
     _check_shapes(view.shape, values.shape)
+    if framework is not None and framework.note_write is not None:
+        framework.note_write(destination)
     first = values.parts[0] if isinstance(values, Chunks) else values
     check_cast(first.dtype, view.dtype)
     if not view.size:

@@ -208,7 +208,9 @@ class Framework:
     scatter: Callable[[Any, Any], object] | None = None
     """Fills one of its device arrays, of any layout, from another with the same shape and dtype."""
     open_for_writing: Callable[[Any], Any] | None = None
-    """Notes that an array is about to be overwritten, and gives the view to write through."""
+    """Gives the view through which to overwrite an array."""
+    note_write: Callable[[Any], None] | None = None
+    """Tells its autodiff that an array is overwritten."""
     assign: Callable[[Any, Callable[[Any], Any]], None] | None = None
     """Fills an array whose memory must not be written to, given a function that makes the new
     value from a dtype."""

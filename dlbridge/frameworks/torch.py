@@ -188,10 +188,13 @@ def _open_for_writing(x: Any) -> Any:
             "cannot write to a tensor that requires grad: autograd would not see it. Do it under "
             "torch.no_grad(), or write to x.detach(). For a gradient, use dl.wrap."
         )
-    if not x.is_inference():  # so that a backward pass that saved `x` notices
-        torch.autograd.graph.increment_version(x)
     _unshare(x)
     return x.detach()
+
+
+def _note_write(x: Any) -> None:
+    if not x.is_inference():
+        torch.autograd.graph.increment_version(x)
 
 
 def _extremes(x: Any) -> Any:
@@ -327,4 +330,5 @@ FRAMEWORK = Framework(
     largest_finite=_largest_finite,
     scatter=torch.Tensor.copy_,
     open_for_writing=_open_for_writing,
+    note_write=_note_write,
 )

@@ -125,7 +125,8 @@ static inline int dlb_adopt(const dlb_array *like, const DLTensor *memory, void 
 }
 
 /* Leaves the array empty. Safe on any thread, with or without the GIL, with an exception pending,
- * and for an empty array. Work that was launched on its stream need not have finished. */
+ * and for an empty array. Work that was launched on its stream need not have finished. It may take
+ * the GIL, so do not hold that while you wait for the thread that calls it. */
 static inline void dlb_release(dlb_array *array) {
     if (array->release_)
         array->release_(array);

@@ -192,13 +192,15 @@ struct nanobind::detail::type_caster<dlb::array<T, N, Flags, Device>> {
     using Value = dlb::array<T, N, Flags, Device>;
     static constexpr auto Name = const_name("typing.Any");
     template <class U> using Cast = movable_cast_t<U>;
-    template <class U> static constexpr bool can_cast() {
-        return true;
+    // The casters of std::optional and std::vector ask this, and then cast where nothing may throw.
+    template <class U> bool can_cast() const noexcept {
+        return !refusal;
     }
 
     // This may not throw, so a refusal is kept until the argument is asked for.
     bool from_python(handle source, uint8_t flags, cleanup_list *) noexcept {
         bool may_convert = flags & uint8_t(cast_flags::convert);
+        refusal = nullptr;
         if (value.borrow(source.ptr(), may_convert))
             return true;
         refusal = std::make_exception_ptr(dlb::error());

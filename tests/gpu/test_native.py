@@ -63,6 +63,17 @@ def test_either_stream_will_do_for_arrays_of_two_frameworks(first, second, on):
             assert consumer.values(destination) == [value]
 
 
+def test_a_later_write_does_not_overtake_a_kernel_on_the_others_stream():
+    cupy, torch = CuPy(), Torch()
+    with cupy.current(), torch.current():
+        source, destination = cupy.full(1), torch.full(9)
+        x, y = borrow(source), borrow(destination, WRITABLE)
+        launch_copy(y, x, y.stream)
+        del x, y
+        source += 100
+        assert cupy.values(source) == [101] and torch.values(destination) == [1]
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_a_kernel_for_the_cpu_answers_on_the_callers_device(name):
     library = LIBRARIES[name]()
@@ -70,8 +81,10 @@ def test_a_kernel_for_the_cpu_answers_on_the_callers_device(name):
         x = borrow(library.late(3, "int32"), CAST, FLOAT32, CPU)
         y = x.empty(SIZE)
         y.view()[:] = 2 * x.view()
-        assert library.values(result := y.give()) == [6] and dl.asarray(result).device == "cuda:0"
+        result = y.give()
     assert ["device" in copy.reasons for copy in log.copies] == [True, True]
+    with library.current():
+        assert library.values(result) == [6] and dl.asarray(result).device == "cuda:0"
 
 
 def test_a_kernel_for_cuda_answers_numpy_on_the_host():

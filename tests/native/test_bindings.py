@@ -52,6 +52,12 @@ def test_a_refusal_keeps_its_reason(typed, no_leaks):
         typed.count_up(jnp.array(1))
 
 
+def test_an_optional_argument(typed, no_leaks):
+    assert typed.first(GRID[1]) == 3
+    with pytest.raises(TypeError):
+        typed.first(np.ones(2))
+
+
 @pytest.fixture(scope="module")
 def with_cython():
     pytest.importorskip("Cython")

@@ -135,6 +135,20 @@ def test_autograd_knows_of_a_write():
         loss.backward()
 
 
+def test_a_refusal_is_no_write():
+    x = torch.ones(2)
+    with pytest.raises(TypeError):
+        borrow(x, WRITABLE, (2, 64, 1))
+    with pytest.raises(dl.BridgeError):
+        dl.copy_into(x, np.ones(3))
+    assert x._version == 0
+
+
+@pytest.mark.parametrize("x", [np.ones(4)[None], np.ones(4)[:, None], np.ones((1, 4))[::-1]])
+def test_a_contiguous_array_has_the_usual_strides(x):
+    assert borrow(x, CONTIGUOUS).strides == [x.shape[1], 1]
+
+
 def test_a_tape_knows_of_a_write():
     weight, x = dl.asarray([1.0]), np.ones(1)
     with dl.GradientTape() as tape:

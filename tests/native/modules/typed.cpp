@@ -1,9 +1,11 @@
 // The same functions for pybind11 and for nanobind.
 #ifdef WITH_NANOBIND
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #define MODULE NB_MODULE(with_nanobind, m)
 #else
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 #define MODULE PYBIND11_MODULE(with_pybind11, m)
 #endif
 
@@ -30,5 +32,6 @@ MODULE {
     m.def("row_sums", &row_sums<float>);
     m.def("row_sums", &row_sums<std::complex<double>>);
     m.def("negated", &negated);
+    m.def("first", [](std::optional<dlb::array<const float, 1>> x) { return (*x)(0); });
     m.def("count_up", [](dlb::array<int64_t, 0> x) { x() += 1; });
 }
