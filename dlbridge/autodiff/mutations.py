@@ -13,6 +13,7 @@ from dlbridge.autodiff.regions import Region
 from dlbridge.eager import scope
 from dlbridge.eager.dispatch import OPS, Op
 from dlbridge.eager.errors import GradientError, describe
+from dlbridge.eager.keys import Key
 from dlbridge.eager.memory import Intervals, MemoryMap, Place, place_of
 from dlbridge.eager.specs import INEXACT, Proxy
 from dlbridge.eager.writes import WriteLog, history
@@ -102,7 +103,7 @@ class Mutations:
             self.is_empty = False
 
     def outdate(self, x: Tensor) -> None:
-        if _is_local(x) and not x.readonly:
+        if _is_local(x) and not x._traits & _capsule.TRAIT_IMMUTABLE:
             self._outdated.put(place_of(x), x)
             self.is_empty = False
 
@@ -163,6 +164,22 @@ class Mutations:
                     "that, and ask for its gradient."
                 )
         return x
+
+    def gather(self, operands: tuple[Any, ...], key: Key, result: Tensor) -> bool:
+        """Follows indexing by arrays into memory that was written to; False if it is not that.
+
+        `current` would bring the whole tensor up to date, which makes a loop over rows quadratic.
+        """
+        x, *arrays = operands
+        regions = self._regions_of(x)
+        if len(regions) != 1 or not arrays or any(isinstance(a, Proxy) for a in arrays):
+            return False
+        (region,), place = regions, place_of(x)
+        if not region.holds(x, place) or region.is_current(x) or region.whole(place) is not None:
+            return False
+        self._check(x, x, regions)
+        region.gather(self._owner.record, x, place, arrays, key, result)
+        return True
 
     def inputs(self, op: Op, operands: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
         """The operands of an op that has run, each replaced by `current`. Notes the results."""

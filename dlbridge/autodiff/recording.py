@@ -12,7 +12,7 @@ from dlbridge._capsule import Tensor, tick
 from dlbridge.autodiff.mutations import Mutations
 from dlbridge.devices import Device
 from dlbridge.eager import scope, writes
-from dlbridge.eager.dispatch import Op, as_tensor, move, proceed
+from dlbridge.eager.dispatch import OPS, Op, as_tensor, move, proceed
 from dlbridge.eager.errors import CutGradientError, GradientError, describe
 from dlbridge.eager.memory import Place
 from dlbridge.eager.specs import FLOAT32, INEXACT, Spec, is_complex, is_narrow
@@ -110,6 +110,8 @@ class Recorder(scope.Interceptor):
             self.record(op, operands, params, result)
         else:
             with scope.Using(rest):
+                if op is OPS["getitem"] and mutations.gather(operands, params["key"], result):
+                    return result
                 inputs = None if mutations.is_empty else mutations.inputs(op, operands, result)
                 self.record(op, operands, params, result, inputs)
         return result

@@ -215,3 +215,15 @@ class Region:
                 found = self._step(record, OPS["where"], choice, x.shape)
             self._replacements[name] = found
         return self._replacements[name]
+
+    def gather(
+        self, record: Record, x: Tensor, place: Place, arrays: list[Tensor], key: Key, y: Tensor
+    ) -> None:
+        """Follows `y = x[key]`, as `current` would for just those elements."""
+        self._merge(record)
+        index = join(key, list(map(_download, arrays)))
+        is_newer = self._at(place, self._written_at)[index] > self._made_at.get(serial_of(x), 0)
+        positions = _upload(self._at(place, self._positions)[index], x.device)
+        new = self._step(record, OPS["getitem"], (self._values, positions), y.shape, key=(ARRAY,))
+        old = self._step(record, OPS["getitem"], (x, *arrays), y.shape, key=key)
+        record(OPS["where"], (_upload(is_newer, x.device), new, old), {}, y)

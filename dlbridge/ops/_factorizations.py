@@ -2,6 +2,9 @@
 
 Each jvp comes from differentiating the defining equation, such as `A V = V diag(w)`, and writing
 the change of a factor in the basis of its own columns. Each vjp is the adjoint of that.
+
+The rules for the values alone pass `any_phase=True`: they ignore the phase of a complex vector, and
+so have a derivative also where that has none.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ from dlbridge.ops._statistics import any, sum
 def _on_hermitian_part(name: str) -> Any:
     """LAPACK reads one triangle. Reading both makes the symmetric gradient the true one."""
 
-    def kernel(xp: Any, a: Any) -> Any:
+    def kernel(xp: Any, a: Any, any_phase: bool = False) -> Any:
         mirrored = xp.conj(a.mT)
         return getattr(xp.linalg, name)(xp.where(a == mirrored, a, a / 2 + mirrored / 2))
 
@@ -106,33 +109,54 @@ def _ignoring_phase(name: str, x: Tensor, overlaps: Tensor) -> Tensor:
     )
 
 
-def _eigh_vjp(gs: Any, y: Any, _a: Any) -> Tensor:
+def _phase_change(name: str, v: Tensor, change: Tensor, is_anchor: Tensor | None = None) -> Any:
+    """LAPACK fixes the phase of each column of `v` by making one element real: the first, unless
+    `is_anchor` marks another. `change - v * result` keeps it so."""
+    if not is_complex(v) or not v.size:
+        return 0
+    anchor, moved = (
+        x[..., :1, :] if is_anchor is None else sum(where(is_anchor, x, 0), axis=-2, keepdims=True)
+        for x in (v, change)
+    )
+    is_loose = (abs(anchor) <= epsilon(v) ** 0.5) | (abs(imag(anchor)) > 8 * epsilon(v))
+    reason = (
+        f"a complex vector from {name} is defined only up to a factor exp(i * phase), and at this "
+        "matrix that phase has no derivative. Use reverse mode, with a function that ignores it."
+    )
+    return imaginary_part(unless(is_loose, moved, reason) / where(is_loose, 1, anchor))
+
+
+def _eigh_vjp(gs: Any, y: Any, _a: Any, any_phase: bool = False) -> Tensor:
     v, (gaps, is_repeated) = y[1], _reciprocal_gaps(y[0])
     overlaps = adjoint(v) @ unless(is_repeated & _is_used(gs[1]), gs[1], _repeated("eigh"))
     inner = diagonal_matrix(gs[0]) + _ignoring_phase("eigh", gaps, overlaps) * overlaps
     return hermitian_part(v @ inner @ adjoint(v))
 
 
-def _eigh_jvp(t: Tensor, y: Any, _a: Any) -> tuple[Tensor, Any]:
+def _eigh_jvp(t: Tensor, y: Any, _a: Any, any_phase: bool = False) -> tuple[Tensor, Any]:
     v, (gaps, is_repeated) = y[1], _reciprocal_gaps(y[0])
     turned = adjoint(v) @ hermitian_part(t) @ v
-    vectors = or_missing(lambda: v @ unless(is_repeated, gaps * turned, _repeated("eigh")))
-    return real(diagonal_of(turned)), vectors
+
+    def vectors() -> Tensor:
+        change = v @ unless(is_repeated, gaps * turned, _repeated("eigh"))
+        return change if any_phase else change - v * _phase_change("eigh", v, change)
+
+    return real(diagonal_of(turned)), or_missing(vectors)
 
 
 def _eigvalsh_vjp(g: Tensor, _y: Any, a: Tensor) -> Tensor:
-    v = eigh(a)[1]
+    v = eigh(a, any_phase=True)[1]
     return (v * g[..., None, :]) @ adjoint(v)
 
 
 def _eigvalsh_jvp(t: Tensor, _y: Any, a: Tensor) -> Tensor:
-    v = eigh(a)[1]
+    v = eigh(a, any_phase=True)[1]
     return real(sum(conj(v) * (t @ v), axis=-2))
 
 
 eigh = linalg_op(
     "eigh",
-    lambda a: [(a.shape[:-1], real_dtype(a)), (a.shape, a.dtype)],
+    lambda a, any_phase=False: [(a.shape[:-1], real_dtype(a)), (a.shape, a.dtype)],
     Separate([_eigh_vjp], [_eigh_jvp]),
     _on_hermitian_part("eigh"),
 )
@@ -177,7 +201,10 @@ def _eig_jvp(t: Tensor, y: Any, _a: Any) -> tuple[Tensor, Any]:
 
     def vectors() -> Tensor:
         change = v @ unless(is_repeated, gaps * turned, _repeated("eig"))
-        return change - v * sum(conj(v) * change, axis=-2, keepdims=True)  # they stay of length 1
+        change = change - v * sum(conj(v) * change, axis=-2, keepdims=True)  # they stay of length 1
+        # The anchor is the largest element. For a real matrix, a real vector stays real anyway.
+        size = where(imag(v) == 0, abs(v), 0)
+        return change - v * _phase_change("eig", v, change, size == largest(size, (-2,)))
 
     return diagonal_of(turned), or_missing(vectors)
 
@@ -214,7 +241,7 @@ def _svd_weights(s: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return gaps / sums, reciprocals[..., None, :], is_repeated | is_zero
 
 
-def _svd_vjp(gs: Any, y: Any, _a: Any, full_matrices: bool) -> Tensor:
+def _svd_vjp(gs: Any, y: Any, _a: Any, full_matrices: bool, any_phase: bool = False) -> Tensor:
     s, k = y[1], y[1].shape[-1]
     u, v = y[0][..., :k], adjoint(y[2])[..., :k]
     gu, gv = _leading(gs[0], k, _FULL_SVD), _leading(adjoint(gs[2]), k, _FULL_SVD)
@@ -229,7 +256,9 @@ def _svd_vjp(gs: Any, y: Any, _a: Any, full_matrices: bool) -> Tensor:
     return (u @ inner + outside_u) @ adjoint(v) + u @ adjoint(outside_v)
 
 
-def _svd_jvp(t: Tensor, y: Any, _a: Any, full_matrices: bool) -> tuple[Any, Tensor, Any]:
+def _svd_jvp(
+    t: Tensor, y: Any, _a: Any, full_matrices: bool, any_phase: bool = False
+) -> tuple[Any, Tensor, Any]:
     s, k = y[1], y[1].shape[-1]
     u, v = y[0][..., :k], adjoint(y[2])[..., :k]
     turned, row, column = adjoint(u) @ t @ v, s[..., None, :], s[..., None]
@@ -242,12 +271,18 @@ def _svd_jvp(t: Tensor, y: Any, _a: Any, full_matrices: bool) -> tuple[Any, Tens
     du = u @ (weights * (turned * row + column * adjoint(turned)) + phase)
     dv = v @ (weights * (column * turned + adjoint(turned) * row))
     du = du + (t @ v - u @ turned) * over_s
-    dvh = adjoint(dv + (adjoint(t) @ u - v @ adjoint(turned)) * over_s)
-    extra = Missing(_FULL_SVD)
+    dv = dv + (adjoint(t) @ u - v @ adjoint(turned)) * over_s
+    if is_complex(u) and not any_phase:
+        anchored = (u, du) if u.shape[-2] < v.shape[-2] else (v, dv)
+        turn = or_missing(partial(_phase_change, "svd", *anchored))
+        if isinstance(turn, Missing):
+            return turn, ds, turn
+        du, dv = du - u * turn, dv - v * turn
+    dvh, extra = adjoint(dv), Missing(_FULL_SVD)
     return du if du.shape == y[0].shape else extra, ds, dvh if dvh.shape == y[2].shape else extra
 
 
-def _svd_rule(a: Tensor, full_matrices: bool) -> Any:
+def _svd_rule(a: Tensor, full_matrices: bool, any_phase: bool = False) -> Any:
     *batch, m, n = a.shape
     k = min(m, n)
     left, right = ((m, m), (n, n)) if full_matrices else ((m, k), (k, n))
@@ -255,16 +290,21 @@ def _svd_rule(a: Tensor, full_matrices: bool) -> Any:
 
 
 def _svdvals_vjp(g: Tensor, _y: Any, a: Tensor) -> Tensor:
-    u, _, vh = svd(a, full_matrices=False)
+    u, _, vh = svd(a, full_matrices=False, any_phase=True)
     return (u * g[..., None, :]) @ vh
 
 
 def _svdvals_jvp(t: Tensor, _y: Any, a: Tensor) -> Tensor:
-    u, _, vh = svd(a, full_matrices=False)
+    u, _, vh = svd(a, full_matrices=False, any_phase=True)
     return real(sum(conj(u) * (t @ adjoint(vh)), axis=-2))
 
 
-svd = linalg_op("svd", _svd_rule, Separate([_svd_vjp], [_svd_jvp]))
+svd = linalg_op(
+    "svd",
+    _svd_rule,
+    Separate([_svd_vjp], [_svd_jvp]),
+    lambda xp, a, full_matrices, any_phase=False: xp.linalg.svd(a, full_matrices=full_matrices),
+)
 svdvals = linalg_op(
     "svdvals", lambda a: _svd_rule(a, False)[1], Separate([_svdvals_vjp], [_svdvals_jvp])
 )

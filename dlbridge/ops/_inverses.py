@@ -56,15 +56,27 @@ solve: Op = linalg_op(
 )
 
 
-def _cofactors_kernel(xp: Any, a: Any) -> Any:
-    """`det(a) * inv(a).mT`, from the SVD, because a determinant has a derivative everywhere."""
-    is_finite = xp.isfinite(a)
-    u, s, vh = xp.linalg.svd(xp.where(is_finite, a, xp.zeros_like(a)))
+def _cofactors_by_svd(xp: Any, a: Any) -> Any:
+    u, s, vh = xp.linalg.svd(a)
     ones = xp.ones_like(s)[..., None]
     before = xp.cumulative_sum(ones, axis=-2)
     others = xp.prod(xp.where(before == before.mT, ones, s[..., None, :]), axis=-1)
     phase = (xp.linalg.det(u) * xp.linalg.det(vh))[..., None, None]
-    result = phase * xp.conj((u * others[..., None, :]) @ vh)
+    return phase * xp.conj((u * others[..., None, :]) @ vh)
+
+
+def _cofactors_kernel(xp: Any, a: Any) -> Any:
+    """`det(a) * inv(a).mT`, which keeps its digits however the rows and columns are scaled. Near a
+    singular matrix it comes from the SVD, because a determinant has a derivative everywhere."""
+    is_finite, limits = xp.isfinite(a), xp.finfo(a.dtype)
+    a = xp.where(is_finite, a, xp.zeros_like(a))
+    det = xp.linalg.det(a)[..., None, None]
+    is_regular = xp.isfinite(det) & (xp.abs(det) >= limits.smallest_normal)
+    steps = xp.cumulative_sum(xp.ones_like(a), axis=-1)
+    turned = xp.linalg.inv(xp.where(is_regular, a, xp.astype(steps == steps.mT, a.dtype))).mT
+    condition = xp.sum(xp.abs(a * turned), axis=_BOTH, keepdims=True)  # of det, entry by entry
+    is_regular = is_regular & (condition < limits.eps**-0.5)
+    result = xp.where(is_regular, det * turned, _cofactors_by_svd(xp, a))
     is_known = xp.all(is_finite, axis=_BOTH, keepdims=True)
     return xp.where(is_known, result, xp.full_like(result, xp.nan))
 

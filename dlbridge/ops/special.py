@@ -25,7 +25,19 @@ from dlbridge.eager.specs import is_complex
 from dlbridge.ops import _rules
 from dlbridge.ops._creation import full
 from dlbridge.ops._derivatives import CONSTANT, UNDEFINED, Pointwise, Rule
-from dlbridge.ops._elementwise import cos, exp, log, log1p, real, sign, sin, sqrt, where
+from dlbridge.ops._elementwise import (
+    cos,
+    exp,
+    floor,
+    isinf,
+    log,
+    log1p,
+    real,
+    sign,
+    sin,
+    sqrt,
+    where,
+)
 
 _LIBRARIES = {"cupy": "cupyx.scipy.special", "torch": "torch.special", "jax": "jax.scipy.special"}
 _NOT_UFUNCS = ("polygamma", "sinc", "zeta")
@@ -56,8 +68,20 @@ def _ratio(x: Any, y: Any) -> Any:
     return x / where((x == 0) & (y == 0), 1, y)
 
 
+def _exprel_slope(x: Any) -> Any:
+    """Near 0 the closed form cancels. Far out SciPy's hyp1f1 may never return."""
+    is_near, is_infinite = abs(x) < 1, isinf(x)
+    near, far = where(is_near, x, 0), where(is_near | is_infinite, 1, x)
+    slope = where(is_near, _sp.hyp1f1(2, 3, near) / 2, (exp(far) * (far - 1) + 1) / far / far)
+    return where(is_infinite, exp(where(is_infinite, x, 0)), slope)
+
+
 def _boxcox_by_power(logarithm: Any, power: Any) -> Any:
-    return logarithm**2 * _sp.hyp1f1(2, 3, power * logarithm) / 2
+    """At x = 0 the transform is -1 / power."""
+    is_edge = isinf(logarithm) & (power * logarithm < 0)
+    inside = where(is_edge, 0, logarithm)
+    slope = inside**2 * _exprel_slope(power * inside)
+    return where(is_edge, 1 / where(is_edge, power, 1) ** 2, slope)
 
 
 def _erfcx_slope(x: Any) -> Any:
@@ -88,6 +112,41 @@ def _rgamma_slope(x: Any) -> Any:
     return -where(is_left, reflected, _sp.rgamma(right) * _sp.psi(right))
 
 
+def _by_denominator(value: Any, z: Any, numerator: Callable[[Any], Any]) -> Any:
+    """The slope by `z` of `value = numerator / gamma(z)`, which is smooth at the poles of gamma.
+    `numerator` gets a function that keeps its arguments harmless away from them."""
+    is_pole = (z <= 0) & (z == floor(z))
+    at_pole = numerator(lambda x: where(is_pole, x, 1)) * _rgamma_slope(where(is_pole, z, 0))
+    return where(is_pole, at_pole, -value * _sp.psi(where(is_pole, 1, z)))
+
+
+def _binom_by_part(n: Any, k: Any) -> Any:
+    """Through `k` alone, in `n! / (k! * (n - k)!)`."""
+    return _by_denominator(_sp.binom(n, k), k + 1, lambda safe: _sp.poch(safe(n - k + 1), safe(k)))
+
+
+def _poch_by_start(x: Any, m: Any) -> Any:
+    value = _sp.poch(x, m)
+    return value * _sp.psi(x + m) + _by_denominator(value, x, lambda safe: _sp.gamma(safe(x + m)))
+
+
+def _rel_entr_slope(x: Any, y: Any) -> Any:
+    """As in JAX, it is 0 where the function is constant."""
+    is_flat = (x < 0) | (y <= 0)
+    return where(is_flat, 0, log(where(is_flat, 1, x) / where(is_flat, 1, y)) + 1)
+
+
+def _unless_flat(x: Any, y: Any, lowest: int) -> Any:
+    """`y`, for `x * log(y)`. As in PyTorch, that is flat at x = 0 where there is no logarithm."""
+    return y if is_complex(y) else where((x == 0) & (y <= lowest), lowest + 1, y)
+
+
+def _i1e_slope(x: Any) -> Any:
+    near = where(isinf(x), 0, x)
+    slope = (_sp.i0e(near) + _sp.ive(2, near)) / 2 - sign(near) * _sp.i1e(near)
+    return where(isinf(x), 0, slope)
+
+
 def _neighbours(bessel: Callable[..., Any], sign: int, v: Any, x: Any) -> Any:
     return (bessel(v - 1, x) + sign * bessel(v + 1, x)) / 2
 
@@ -98,8 +157,8 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "betaincinv": (None, None, lambda a, b, p: 1 / _beta_density(a, b, _sp.betaincinv(a, b, p))),
     "betaln": (lambda a, b: _sp.psi(a) - _sp.psi(a + b), lambda a, b: _sp.psi(b) - _sp.psi(a + b)),
     "binom": (
-        lambda n, k: _sp.binom(n, k) * (_sp.psi(n + 1) - _sp.psi(n - k + 1)),
-        lambda n, k: _sp.binom(n, k) * (_sp.psi(n - k + 1) - _sp.psi(k + 1)),
+        lambda n, k: _sp.binom(n, k) * _sp.psi(n + 1) + _binom_by_part(n, n - k),
+        lambda n, k: _binom_by_part(n, k) - _binom_by_part(n, n - k),
     ),
     "boxcox": (lambda x, p: x ** (p - 1), lambda x, p: _boxcox_by_power(log(x), p)),
     "boxcox1p": (lambda x, p: (1 + x) ** (p - 1), lambda x, p: _boxcox_by_power(log1p(x), p)),
@@ -118,7 +177,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "exp2": (lambda x: math.log(2) * _sp.exp2(x),),
     "expi": (lambda x: exp(x) / x,),
     "expit": (lambda x: _sp.expit(x) * _sp.expit(-x),),
-    "exprel": (lambda x: _sp.hyp1f1(2, 3, x) / 2,),
+    "exprel": (_exprel_slope,),
     "fdtr": (None, None, _f_density),
     "fdtrc": (None, None, lambda m, n, x: -_f_density(m, n, x)),
     "gamma": (lambda x: _sp.gamma(x) * _sp.psi(x),),
@@ -136,7 +195,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "i0": (lambda x: _sp.i1(x),),
     "i0e": (lambda x: _sp.i1e(x) - sign(x) * _sp.i0e(x),),
     "i1": (lambda x: _neighbours(_sp.iv, 1, 1, x),),
-    "i1e": (lambda x: (_sp.i0e(x) + _sp.ive(2, x)) / 2 - sign(x) * _sp.i1e(x),),
+    "i1e": (_i1e_slope,),
     "iv": (None, lambda v, x: _neighbours(_sp.iv, 1, v, x)),
     "ive": (None, lambda v, x: _neighbours(_sp.ive, 1, v, x) - sign(x) * _sp.ive(v, x)),
     "j0": (lambda x: -_sp.j1(x),),
@@ -144,29 +203,26 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "jv": (None, lambda v, x: _neighbours(_sp.jv, -1, v, x)),
     "k0": (lambda x: -_sp.k1(x),),
     "k1": (lambda x: -_sp.k0(x) - _sp.k1(x) / x,),
-    "kl_div": (lambda x, y: log(x / y), lambda x, y: 1 - _ratio(x, y)),
+    "kl_div": (lambda x, y: _rel_entr_slope(x, y) - 1, lambda x, y: 1 - _ratio(x, y)),
     "log_ndtr": (_log_ndtr_slope,),
     "loggamma": (lambda x: _sp.psi(x),),
     "logit": (lambda x: 1 / (x * (1 - x)),),
     "ndtr": (lambda x: _NORMAL * exp(-x * x / 2),),
     "ndtri": (lambda p: exp(_sp.ndtri(p) ** 2 / 2) / _NORMAL,),
-    "poch": (
-        lambda x, m: _sp.poch(x, m) * (_sp.psi(x + m) - _sp.psi(x)),
-        lambda x, m: _sp.poch(x, m) * _sp.psi(x + m),
-    ),
+    "poch": (_poch_by_start, lambda x, m: _sp.poch(x, m) * _sp.psi(x + m)),
     "polygamma": (None, lambda n, x: _sp.polygamma(n + 1, x)),
     "pseudo_huber": (
         lambda d, r: (2 * d * d + r * r) / sqrt(d * d + r * r) - 2 * d,
         lambda d, r: r / sqrt(1 + (r / d) ** 2),
     ),
     "psi": (lambda x: _sp.polygamma(1, x),),
-    "rel_entr": (lambda x, y: log(x / y) + 1, lambda x, y: -_ratio(x, y)),
+    "rel_entr": (_rel_entr_slope, lambda x, y: -_ratio(x, y)),
     "rgamma": (_rgamma_slope,),
     "sinc": (lambda x: -(math.pi**2) * x / 3 * _sp.hyp0f1(2.5, -((math.pi * x) ** 2) / 4),),
     "stdtr": (None, _t_density),
     "stdtrit": (None, lambda n, p: 1 / _t_density(n, _sp.stdtrit(n, p))),
-    "xlog1py": (lambda x, y: log1p(y), lambda x, y: _ratio(x, 1 + y)),
-    "xlogy": (lambda x, y: log(y), _ratio),
+    "xlog1py": (lambda x, y: log1p(_unless_flat(x, y, -1)), lambda x, y: _ratio(x, 1 + y)),
+    "xlogy": (lambda x, y: log(_unless_flat(x, y, 0)), _ratio),
     "y0": (lambda x: -_sp.y1(x),),
     "y1": (lambda x: _sp.y0(x) - _sp.y1(x) / x,),
     "zeta": (None, lambda x, q: -x * _sp.zeta(x + 1, q)),

@@ -121,3 +121,16 @@ def test_the_index_finds_exactly_the_views_that_overlap(seed):
     for view in views:
         expected = {id(other) for other in index.values() if np.shares_memory(view, other)}
         assert set(map(id, index.overlapping(place_of(dl.asarray(view))))) == expected
+
+
+def test_indexed_updates_take_memory_for_their_rows():
+    def f(x):
+        y = x * 1
+        for i in range(x.shape[0]):
+            index = dl.asarray([i])
+            y[index] = y[index] * 2
+        return xp.sum(y)
+
+    x = np.ones((100, 1024))
+    assert xp.all(dl.grad(f)(x) == 2)
+    assert peak_memory(lambda: dl.grad(f)(x)) < 20 * x.nbytes

@@ -364,3 +364,29 @@ def test_a_function_that_a_backward_pass_runs_is_checked_too(transform):
     f = dl.custom_gradient(lambda x: (x, lambda g: g * transform(outdated)(x)))
     with pytest.raises(dl.BridgeError, match=r"\+= should have changed its memory"):
         derivative("reverse", f)
+
+
+@pytest.mark.parametrize("used", ["broadcast", "base"])
+def test_an_update_of_a_view_of_a_broadcast_is_not_lost(used):
+    def f(x):
+        base = x * 1
+        broadcast = xp.broadcast_to(base, (2, 3))
+        row = broadcast[0]
+        row *= 3
+        return xp.sum({"broadcast": broadcast, "base": base}[used])
+
+    with pytest.raises(RuntimeError, match="should have changed its memory"):
+        dl.grad(f)(X)
+
+
+def test_indexing_by_arrays_sees_old_and_new_elements():
+    def f(x, index=dl.asarray):
+        y = x * x
+        view = y[1:]
+        y[index([2])] = y[index([0, 2])][0] * x[1]
+        y[index([True, False, False])] = view[index([1])] ** 2
+        return y[index([[0, 1], [2, 2]])] * view[index([0, 1])]
+
+    expected = torch.autograd.functional.jacobian(lambda x: f(x, torch.tensor), torch.tensor(X))
+    np.testing.assert_allclose(dl.grad(lambda x: xp.sum(f(x)))(X), expected.sum((0, 1)))
+    np.testing.assert_allclose(dl.jvp(f, (X,), (X,))[1], expected.numpy() @ X)

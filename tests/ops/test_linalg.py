@@ -184,3 +184,50 @@ def test_the_scaled_bessel_function_has_no_rule_for_complex_numbers():
     assert xp.special.ive(1, dl.asarray(0.4j)).item() == scipy.special.ive(1, 0.4j)
     with pytest.raises(RuntimeError, match="no derivative of scipy.special.ive"):
         dl.jvp(lambda z: xp.special.ive(1, z), (0.4 + 0.7j,), (1.0,))
+
+
+def hermitian(a):
+    return a + a.conj().T
+
+
+VECTORS = {
+    "eigh": (lambda a: la.eigh(a)[1], lambda: hermitian(draw(4, 4, kind=complex))),
+    "eig": (lambda a: la.eig(a)[1], lambda: draw(4, 4, kind=complex)),
+    "eig, real": (lambda a: la.eig(a)[1], lambda: draw(5, 5)),
+    **{
+        f"svd {shape} {i}": (
+            lambda a, i=i: la.svd(a, full_matrices=False)[i],
+            lambda shape=shape: draw(*shape, kind=complex),
+        )
+        for shape in ((3, 3), (4, 3), (9, 2), (3, 4), (2, 2, 9))
+        for i in (0, 2)
+    },
+}
+
+
+@pytest.mark.parametrize("name", VECTORS)
+def test_the_tangent_of_a_complex_vector_has_its_phase_too(name):
+    f, make = VECTORS[name]
+    a, change = dl.asarray(make()), dl.asarray(make())
+    expected = (f(a + 1e-6 * change) - f(a - 1e-6 * change)) / 2e-6
+    np.testing.assert_allclose(dl.jvp(f, (a,), (change,))[1], expected, atol=1e-5)
+
+
+def test_where_the_phase_jumps_only_the_values_have_a_tangent():
+    a, change = dl.asarray(np.diag([1, 3 + 0j])), dl.asarray([[0, 1j], [-1j, 0]])
+    for vectors in (lambda a: la.eigh(a)[1], lambda a: la.svd(a)[0]):
+        with pytest.raises(RuntimeError, match="that phase has no derivative"):
+            dl.jvp(vectors, (a,), (change,))
+    for values, i in ((la.eigvalsh, 0), (la.svdvals, 1)):
+        slope = dl.grad(lambda t, values=values, i=i: values(a + t * change)[i])
+        assert dl.jvp(slope, (0.0,), (1.0,))[1].item() == pytest.approx(-1)  # of 2 - hypot(1, t)
+
+
+@pytest.mark.parametrize("kind", [float, complex])
+def test_the_gradient_of_det_keeps_its_digits_under_scaling(kind):
+    scales = 10.0 ** np.linspace(-5, 5, 5)
+    a = scales[:, None] * draw(5, 5, kind=kind) * random.permutation(scales)
+    reference = torch.tensor(a, requires_grad=True)
+    torch.linalg.det(reference).real.backward()
+    found = dl.grad(lambda a: xp.real(la.det(a)))(a)
+    np.testing.assert_allclose(found, reference.grad, rtol=1e-12)
