@@ -117,6 +117,13 @@ static Manager *manager_under(PyObject *array) {
 int ndarray_keep_memory(Manager *manager) {
     PyObject *array = manager->root == manager ? manager_owning_object(manager) : NULL;
     PyObject *owner = array ? ndarray_owner(array) : NULL;
+    while (owner && strcmp(Py_TYPE(owner)->tp_name, "DummyArray") == 0) { /* from as_strided */
+        PyObject *base = PyObject_GetAttrString(owner, "base");
+        if (!base)
+            return -1;
+        owner = PyArray_Check(base) ? ndarray_owner(base) : NULL;
+        Py_DECREF(base); /* which the stand-in holds */
+    }
     if (owner && PyArray_Check(owner))
         manager->producer = PyWeakref_NewRef(owner, NULL);
     else if (owner && PyObject_CheckBuffer(owner))

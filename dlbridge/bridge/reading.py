@@ -231,6 +231,10 @@ def not_an_array(function: str, x: object) -> BridgeError:
         advice = "It is no collections.abc.Mapping, so it was not searched. Pass dict(x)"
     elif not isinstance(x, (*NEVER_ARRAYS, Collection)) and not hasattr(x, "__array__"):
         advice = "Arrays are found by themselves, and in containers such as dicts and dataclasses"
+        try:
+            search_for().refuse_if_hiding(x)
+        except UnsupportedError as refusal:
+            return NotAnArrayError(*refusal.args)
     if function == "dlb_borrow":
         return NotAnArrayError(
             f"this native function takes an array, not {a_type(x)}. Make one with np.asarray()."

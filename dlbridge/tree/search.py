@@ -41,6 +41,8 @@ _NO_DATA: tuple[type, ...] = (
 )
 """What these refer to is the program's, not the object's."""
 Records = Literal["never", "with arrays", "always"]
+_UNORDERED: Any = (set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
+"""They have members, and cannot be rebuilt around others."""
 _FEW = 16
 
 
@@ -181,7 +183,7 @@ class Search:
             return None
         seen: dict[int, Any] = {}
         starts = {f"its attribute {name!r}": value for name, value in _own_attributes(x).items()}
-        if isinstance(x, (set, frozenset)):
+        if isinstance(x, _UNORDERED):
             starts["one of its members"] = list(x)
         for place, start in starts.items():
             waiting = _not_plain([start])
@@ -193,7 +195,7 @@ class Search:
                 if (contents := self._contents(each)) is not None:
                     waiting += contents
                 elif not self._is_array(each):
-                    members = each if issubclass(type(each), (set, frozenset)) else ()
+                    members = each if issubclass(type(each), _UNORDERED) else ()
                     waiting += _not_plain([*_own_attributes(each).values(), *members])
                 elif self._is_missed(each):
                     return place

@@ -20,6 +20,10 @@ def test_a_forced_resize_and_a_closed_mapping_raise_until_the_consumer_has_gone(
             mapping = mmap.mmap(-1, 8000)
             return np.ndarray(1000, "f8", mapping), mapping.close
 
+        def strided():
+            a, close = mapped()
+            return np.lib.stride_tricks.as_strided(a, (500,), (16,)), close
+
         def memmap():
             a = np.memmap({str(tmp_path / "file")!r}, "f8", "w+", shape=1000)
             return a[1:], a._mmap.close
@@ -36,7 +40,7 @@ def test_a_forced_resize_and_a_closed_mapping_raise_until_the_consumer_has_gone(
             def __array__(self, dtype=None, copy=None):
                 return self.a
 
-        for make in (owned, mapped, memmap, shared):
+        for make in (owned, mapped, strided, memmap, shared):
             for target, wrap in (("torch", np.asarray), ("dlbridge", list), ("torch", Lender)):
                 a, free = make()
                 a[:] = 7
@@ -49,7 +53,7 @@ def test_a_forced_resize_and_a_closed_mapping_raise_until_the_consumer_has_gone(
                 free()
             print(make.__name__)
     """)
-    assert printed.split() == ["owned", "mapped", "memmap", "shared"]
+    assert printed.split() == ["owned", "mapped", "strided", "memmap", "shared"]
 
 
 def test_pytorch_is_not_given_a_negative_stride():

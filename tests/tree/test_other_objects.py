@@ -73,6 +73,10 @@ def test_a_model_and_a_set_are_told_the_way_out():
         dl.to({"model": torch.nn.Linear(1, 1), "x": A}, "jax")
     with pytest.raises(TypeError, match="a set: one of its members holds an array"):
         dl.to([{torch.ones(1)}, A], "numpy")
+    with pytest.raises(TypeError, match="dict_values: one of its members holds an array"):
+        dl.to([{"x": A}.values(), A], "torch")
+    with pytest.raises(TypeError, match=r"Normal: its attribute 'loc' holds an array"):
+        dl.to(torch.distributions.Normal(0, 1), "numpy")
 
 
 def test_an_object_passes_if_its_arrays_are_already_as_asked():
