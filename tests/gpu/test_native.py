@@ -77,8 +77,10 @@ def test_a_later_write_does_not_overtake_a_kernel_on_the_others_stream():
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_a_kernel_for_the_cpu_answers_on_the_callers_device(name):
     library = LIBRARIES[name]()
+    with library.current():
+        source = library.late(3, "int32")
     with library.current(), dl.audit() as log:
-        x = borrow(library.late(3, "int32"), CAST, FLOAT32, CPU)
+        x = borrow(source, CAST, FLOAT32, CPU)
         y = x.empty(SIZE)
         y.view()[:] = 2 * x.view()
         result = y.give()
