@@ -20,11 +20,24 @@ from dlbridge.errors import (
     type_name,
 )
 from dlbridge.frameworks.numpy import is_masked, read_array
+from dlbridge.tree import BUILT_IN_CONTAINERS
 
 _EXACT_IN_FLOAT64 = 2**53
+_MAX_AXES = 64
+
+
+def _check_depth(x: Any) -> None:
+    """NumPy takes the number of axes from the first items. If those never end, it would visit every
+    item down to its limit, which is 2**64 of them in a list that holds itself twice."""
+    for _ in range(_MAX_AXES + 1):
+        if not isinstance(x, BUILT_IN_CONTAINERS) or not x:
+            return
+        x = next(iter(x))
+    raise ArgumentError(f"the list holds itself, or is nested more than {_MAX_AXES} deep.")
 
 
 def read_literal(x: Any, dtype: dtypes.DType | None) -> Tensor:
+    _check_depth(x)
     try:
         array = np.asarray(x)
         if _may_have_lost_integers(array, dtype):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dlbridge as dl
+from tests.support import run_python
 from tests.support.layouts import STANDARD, values
 
 
@@ -136,3 +137,18 @@ def test_python_values_that_make_no_array(given, keywords, error):
 def test_from_dlpack_takes_no_list():
     with pytest.raises(AttributeError, match=r"dl\.asarray"):
         dl.from_dlpack([np.ones(1)])
+
+
+def test_a_list_that_holds_itself_is_refused_at_once():
+    printed = run_python("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+        twice = []
+        twice += [twice, twice]
+        for call in (dl.asarray, dl.ops.stack, dl.asarray([1.0]).__add__):
+            try:
+                call(twice)
+            except dl.BridgeError as error:
+                print("holds itself" in str(error))
+    """)
+    assert printed.split() == ["True"] * 3
