@@ -8,6 +8,9 @@ makes one `pure_callback` for each pass, and runs forward again in the second.
 At 16 MB the function is `tanh(x)`, and the note lists the copies that `dl.audit` saw. The notes on
 memory give the growth of the resident set over 10,000 steps.
 
+The small network has two layers, 32 wide, and a batch of 16. A step is the gradient of every
+weight, for one call or a chain of 100, in PyTorch alone and under `jax.jit`, with `scan`.
+
 The encoder is a 4-layer, 256-wide `TransformerEncoder` with dropout on 8×64 tokens. A step is the
 loss and the gradient of every weight, in PyTorch alone and from JAX through `dl.as_function`.
 """
@@ -135,6 +138,27 @@ def encoder_steps():
     return steps
 
 
+def network_steps(length):
+    layers = torch.nn.Linear(32, 32), torch.nn.Tanh(), torch.nn.Linear(32, 32)
+    network, x = torch.nn.Sequential(*layers), torch.randn(16, 32)
+    (apply, parameters), start = dl.as_function(network, "jax"), jnp.array(x.numpy())
+    weights = list(network.parameters())
+
+    def alone():
+        y = x
+        for _ in range(length):
+            y = network(y)
+        return torch.autograd.grad(y.square().mean(), weights)
+
+    def chain(p, x):
+        return jax.lax.scan(lambda y, _: (apply(p, y), None), x, length=length)[0]
+
+    step = jax.jit(jax.grad(lambda p, x: ((apply if length == 1 else chain)(p, x) ** 2).mean()))
+    for name, expected in zip(parameters, alone(), strict=True):
+        np.testing.assert_allclose(step(parameters, start)[name], expected, rtol=1e-3, atol=1e-6)
+    return {"alone": alone, "jitted": lambda: jax.block_until_ready(step(parameters, start))}
+
+
 def measure():
     rng = np.random.default_rng(0)
     small, large = rng.random((2, 8, 8), np.float32) - 0.5, rng.random((2048, 2048), np.float32)
@@ -177,8 +201,13 @@ def measure():
         case, times["ours"], "pure_callback", times["by hand"], None, copies(steps["ours"])
     )
 
+    for case, length in {"jitted": 1, "a scan of 100": 100}.items():
+        times = race(network_steps(length))
+        case = f"the small network from JAX, {case}"
+        yield Result(case, times["jitted"], "PyTorch", times["alone"], 0.3)
+
     times = race(encoder_steps(), rounds=21)
-    for way, target in {"eager": 0.9, "jitted": 0.8, "jitted, stateful=True": 0.8}.items():
+    for way, target in {"eager": 0.9, "jitted": 0.9, "jitted, stateful=True": 0.9}.items():
         yield Result(f"the encoder from JAX, {way}", times[way], "PyTorch", times["alone"], target)
 
 

@@ -42,7 +42,9 @@ if _TYPE_CHECKING:
     from dlbridge.bridge.composite.rows import ragged
     from dlbridge.bridge.sharing.entries import attach, handle, share
     from dlbridge.eager.context import Context
-    from dlbridge.gradients import CapturedParameterWarning, as_function, as_module, wrap
+    from dlbridge.gradients.errors import CapturedParameterWarning
+    from dlbridge.gradients.wrap import wrap
+    from dlbridge.modules.entries import as_function, as_module
     from dlbridge.ops import stop_gradient
     from dlbridge.ops._extending import register_gradient, register_op
     from dlbridge.ops._variables import Variable
@@ -76,10 +78,10 @@ _LAZY: dict[str, str] = {
     "stop_gradient": "dlbridge.ops",
     "value_and_grad": "dlbridge.autodiff",
     "vjp": "dlbridge.autodiff",
-    "CapturedParameterWarning": "dlbridge.gradients",
-    "as_function": "dlbridge.gradients",
-    "as_module": "dlbridge.gradients",
-    "wrap": "dlbridge.gradients",
+    "CapturedParameterWarning": "dlbridge.gradients.errors",
+    "as_function": "dlbridge.modules.entries",
+    "as_module": "dlbridge.modules.entries",
+    "wrap": "dlbridge.gradients.wrap",
 }
 """The public names of the higher layers, and their modules, which are imported at first use."""
 

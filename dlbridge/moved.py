@@ -15,6 +15,15 @@ from types import ModuleType
 
 MOVED = {
     "dlbridge.containers.inspection.Kept": "dlbridge.tree.inspection.Kept",
+    "dlbridge.gradients.torch_modules.FunctionModule": "dlbridge.modules.as_module.FunctionModule",
+    "dlbridge.gradients.torch_modules._Form": "dlbridge.modules.as_module._Form",
+    "dlbridge.gradients.torch_modules._Tree": "dlbridge.modules.as_module._Tree",
+    "dlbridge.gradients.torch_holders.Weights": "dlbridge.modules.holders.Weights",
+    "dlbridge.gradients.models._Nnx": "dlbridge.modules.flax.Nnx",
+    "dlbridge.gradients.models._Equinox": "dlbridge.modules.equinox.Equinox",
+    "dlbridge.gradients.models._WithJaxKey": "dlbridge.modules.model.WithJaxKey",
+    "dlbridge.gradients.models._JittedWithJaxKey": "dlbridge.modules.model.JittedWithJaxKey",
+    "dlbridge.gradients.keras_models.Keras": "dlbridge.modules.keras.Keras",
 }
 
 

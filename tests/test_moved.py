@@ -29,6 +29,17 @@ def test_a_released_module_opens_whole():
     assert b"dlbridge.containers" not in pickle.dumps(module)
 
 
+@pytest.mark.parametrize("kind", ["nnx", "equinox", "keras", "state"])
+def test_a_released_model_opens_and_goes_on(kind):
+    import torch
+
+    data, expected = stored("models_5c97b2e.pickle")[kind]
+    module = pickle.loads(data)
+    found = module(torch.arange(6.0).reshape(2, 3))
+    np.testing.assert_allclose(found.detach(), expected, rtol=1e-5, atol=1e-6)
+    assert b"dlbridge.gradients" not in pickle.dumps(module)
+
+
 def test_a_module_of_the_first_release_opens():
     import torch
 

@@ -15,6 +15,14 @@ class OutputError(BridgeError, ValueError):
     """The results of a function cannot be told ahead, or are not as they were told."""
 
 
+class NumbersInResults(OutputError):
+    """A run on made-up values gave Python numbers. The call is made again, to give arrays."""
+
+
+class IsolationError(GradientError):
+    """A run that must leave no trace cannot be kept from the user's objects."""
+
+
 class FallBackToLoop(Exception):
     """A vectorised call cannot go on, and is made again row by row. Users never see this."""
 

@@ -1,8 +1,10 @@
-"""A module's plain attributes, which compiled code reads when it runs."""
+"""A call sees the attributes, modes and objects that held when the program made it."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import pytest
 import tensorflow as tf
 import torch
@@ -19,61 +21,75 @@ class Adapted(torch.nn.Module):
         super().__init__()
         self.enabled, self.scale, self.names, self.calls = True, 2.0, ["first"], 0
         self.scales = {"first": 1.0}
+        self.mask = torch.ones(3)
 
     def forward(self, x):
         self.calls += 1
-        return x * self.scale if self.enabled else x
+        scale = self.scale * self.scales["first"] * len(self.names) * self.mask
+        return x * scale if self.enabled else x
 
 
-@pytest.mark.filterwarnings("always::RuntimeWarning")
 @pytest.mark.parametrize("training", [None, False])
-@pytest.mark.parametrize(("name", "value"), [("enabled", False), ("scale", 3.0), ("names", ["b"])])
-@pytest.mark.parametrize("compiler", [jax.jit, tf.function])
-def test_attribute_that_is_set_for_the_trace_alone_warns(compiler, name, value, training):
+@pytest.mark.parametrize("compiler", [jax.jit, tf.function, dl.trace])
+def test_attributes_that_are_set_around_a_traced_call_hold_for_it(compiler, training):
     module = Adapted()
     wrapped = dl.wrap(torch.nn.Sequential(module), "torch", training=training)
 
     def step(x):
-        old = getattr(module, name)
-        setattr(module, name, value)
-        y = wrapped(x)
-        setattr(module, name, old)
-        return y
+        with mock.patch.object(module, "enabled", False):
+            first = wrapped(x)
+        with mock.patch.dict(module.scales, first=5.0):
+            second = wrapped(x)
+        module.names.append("second")
+        module.mask.fill_(2)
+        third = wrapped(x)
+        module.names.pop()
+        module.mask.fill_(1)
+        return first, second, third, wrapped(x)
 
-    with pytest.warns(RuntimeWarning, match=f"Adapted.{name} was"):
-        dl.to(compiler(step)(tf.constant(X) if compiler is tf.function else X), "numpy")
+    array = {jax.jit: jnp.array, tf.function: tf.constant, dl.trace: dl.asarray}[compiler]
+    compiled = compiler(step, autograph=False) if compiler is tf.function else compiler(step)
+    for count in (4, 8):
+        assert_close(compiled(array(X)), [X, 10 * X, 8 * X, 2 * X])
+        assert module.calls == count
 
 
-@pytest.mark.filterwarnings("always::RuntimeWarning")
-def test_entry_of_a_dict_that_is_set_for_the_trace_alone_warns():
+@pytest.mark.parametrize("framework", ["numpy", "torch", "tensorflow", "dlbridge"])
+def test_object_argument_is_read_as_it_was_in_both_passes(framework):
+    vjp = (lambda g, y, x, s: (g * s.scale, None)) if framework == "numpy" else None
+    settings = SimpleNamespace(scale=1.0)
+    wrapped = dl.wrap(lambda x, settings: x * settings.scale, framework, vjp=vjp)
+
+    def total(x):
+        settings.scale = 3.0
+        first = wrapped(x, settings)
+        settings.scale = 5.0
+        return first + 10 * wrapped(x, settings)
+
+    assert_close(jax.jit(jax.value_and_grad(total))(2.0), [106, 53])
+
+
+def test_attribute_that_both_the_trace_and_the_function_set_is_refused():
     module = Adapted()
     wrapped = dl.wrap(module, "torch")
 
     def step(x):
-        with mock.patch.dict(module.scales, first=0.0):
+        with mock.patch.object(module, "calls", 7):
             return wrapped(x)
 
-    with pytest.warns(RuntimeWarning, match=r"scales\['first'\] was 0.0"):
-        jax.block_until_ready(jax.jit(step)(X))
+    with pytest.raises(Exception, match="changes calls, which the traced program"):
+        jax.jit(step)(X)
 
 
-@pytest.mark.filterwarnings("always::RuntimeWarning")
-@pytest.mark.parametrize("is_same_module", [False, True])
-def test_attribute_that_a_run_has_once_set_still_warns(is_same_module):
+def test_cached_trace_refuses_another_mode():
     module = Adapted()
-    other = module if is_same_module else Adapted()
-    with other.register_forward_hook(lambda *unused: setattr(other, "names", ["second"])):
-        dl.wrap(other, "torch")(X)
-    wrapped = dl.wrap(module, "torch")
-
-    def step(x):
-        module.names = ["third"]
-        y = wrapped(x)
-        module.names = ["second"]
-        return y
-
-    with pytest.warns(RuntimeWarning, match="Adapted.names was"):
-        jax.block_until_ready(jax.jit(step)(X))
+    step = jax.jit(dl.wrap(module, "torch"))
+    step(X)
+    module.eval()
+    with pytest.raises(Exception, match="traced in training mode.*training=False"):
+        step(X)
+    module.train()
+    assert_close(step(X), 2 * X)
 
 
 def test_attribute_that_is_set_inside_the_function_takes_effect():
@@ -93,5 +109,75 @@ def test_attribute_that_is_set_between_steps_is_followed():
     module = Adapted()
     step = jax.jit(dl.wrap(module, "torch"))
     assert_close(step(X), 2 * X)
+    module.scale = 5.0
+    assert_close(step(X), 5 * X)
+
+
+GAIN = 1.0
+
+
+@pytest.mark.parametrize("place", ["attribute", "entry", "global"])
+def test_torch_compile_makes_an_assignment_before_the_call_that_reads_it(place):
+    settings, table = SimpleNamespace(scale=1.0), {"scale": 1.0}
+    wrapped = dl.wrap(lambda x: x * settings.scale * table["scale"] * GAIN, "jax")
+
+    def assign(value):
+        global GAIN
+        if place == "attribute":
+            settings.scale = value
+        elif place == "entry":
+            table["scale"] = value
+        else:
+            GAIN = value
+
+    def step(x):
+        assign(3.0)
+        first = wrapped(x)
+        assign(1.0)
+        return first + wrapped(x)
+
+    torch.compiler.reset()
+    assert torch.compile(step, backend="aot_eager")(torch.ones(1)) == 4
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_torch_compile_keeps_calls_with_state_in_order(backend):
+    seen = []
+    wrapped = dl.wrap(lambda x: seen.append(x.sum()) or x * len(seen), "numpy")
+
+    def step(x):
+        wrapped(2 * x)
+        return wrapped(x) + 10 * wrapped(x)
+
+    torch.compiler.reset()
+    assert torch.compile(step, backend=backend, fullgraph=True)(torch.ones(1)) == 32
+    assert seen == [2, 1, 1]
+
+
+def in_scan(function):
+    body = lambda x, _: (function(x), None)  # noqa: E731
+    return lambda x: jax.lax.scan(body, x, length=1)[0]
+
+
+@pytest.mark.parametrize("prepare", [jax.jit, jax.checkpoint, in_scan])
+@pytest.mark.parametrize("was_traced", [False, True])
+def test_helper_that_jax_caches_sees_each_setting(prepare, was_traced):
+    module, x = Adapted(), jnp.array(X)
+    helper = prepare(dl.wrap(module, "torch"))
+    if was_traced:
+        helper(x)
+
+    def step(x):
+        with mock.patch.object(module, "enabled", False):
+            first = helper(x)
+        return first, helper(x)
+
+    assert_close([jax.jit(step)(x), helper(x)], [X, 2 * X, 2 * X])
+
+
+def test_attribute_that_is_set_between_a_trace_and_its_first_run_is_followed():
+    module = Adapted()
+    step = jax.jit(dl.wrap(module, "torch"))
+    step.eval_shape(X)
     module.scale = 5.0
     assert_close(step(X), 5 * X)

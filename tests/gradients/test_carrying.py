@@ -1,5 +1,8 @@
 """A module that keeps a tensor, with its history, from one call to the next."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -43,9 +46,9 @@ def native(module):
     [(unrolled, True), (unrolled, False), (lambda f: jax.jit(unrolled(f)), True), (scanned, True)],
     ids=["buffer", "attribute", "jit", "scan"],
 )
-def test_gradient_that_would_flow_to_an_earlier_call_warns(gradient, is_buffer):
+def test_gradient_that_would_flow_to_an_earlier_call_is_refused(gradient, is_buffer):
     apply, parameters = dl.as_function(Leaky(lambda h: h, is_buffer), "jax")
-    with pytest.warns(RuntimeWarning, match="tensor hidden.*stateful=True"):
+    with pytest.raises(Exception, match="tensor module.hidden.*stateful=True"):
         jax.block_until_ready(gradient(apply)(parameters))
 
 
@@ -64,3 +67,22 @@ def test_state_carries_the_gradient():
         return jnp.sum(ys)
 
     assert_close(jax.grad(loss)(parameters), native(Leaky(lambda h: h)))
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_loss_that_a_module_keeps_does_not_keep_the_graphs_of_old_steps(prepare):
+    activations = []
+
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x).exp()
+            activations.append(weakref.ref(hidden.untyped_storage()))
+            self.penalty = hidden.sum()
+            return self.penalty * 2
+
+    apply, parameters = dl.as_function(Keeping(3, 3), "jax")
+    step = prepare(jax.grad(apply))
+    for _ in range(12):
+        step(parameters, STEPS)
+    gc.collect()
+    assert sum(x() is not None for x in activations) <= 3

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -29,7 +29,9 @@ class Tied(nn.Module):
 
 @jax.jit
 def jax_layer(w, state, key, x):
-    return jnp.sin(x @ w + state) * jax.random.uniform(key, x.shape), state + x.mean(0) / 2
+    mean = state["batch_stats"]
+    y = jnp.sin(x @ w + mean) * jax.random.uniform(key, x.shape)
+    return y, {"batch_stats": mean + x.mean(0) / 2}
 
 
 LAYERS = {
@@ -41,7 +43,7 @@ LAYERS = {
     "checkpoint": lambda: Checkpointed(block(), reentrant=False),
     "reentrant": lambda: Checkpointed(block(), reentrant=True),
     "tied": Tied,
-    "jax": lambda: dl.as_module(jax_layer, jnp.eye(3), "jax", state=jnp.ones(3)),
+    "jax": lambda: dl.as_module(jax_layer, jnp.eye(3), "jax", state={"batch_stats": jnp.ones(3)}),
 }
 
 
@@ -59,7 +61,7 @@ def by_forward_mode(loss, parameters):
     return slope, state
 
 
-@settings(max_examples=16)
+@settings(max_examples=16, phases=[Phase.generate])
 @given(
     names=st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=3),
     stateful=st.booleans(),

@@ -1,6 +1,5 @@
 """On the stand-in driver, whose streams run only when something waits for them."""
 
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,13 +31,14 @@ def test_host_callee_waits_for_the_callers_stream_and_results_return_to_its_devi
 @on_stand_in
 def test_release_that_waits_for_a_stream_is_not_taken_for_a_kept_argument(gpu):
     """XLA cannot run here, so the test lends the buffer in its place."""
-    from dlbridge.gradients.systems.jax.callback import _Loan
+    from dlbridge.gradients.backends.jax.callback import _Loan
 
     class Program:
         signature = SimpleNamespace(notes={}, title="f")
 
-    warnings.simplefilter("error")
-    call, buffer = SimpleNamespace(program=Program()), dl.asarray(np.zeros(4), device="cuda")
+    snapshot = SimpleNamespace(changes=list)
+    call = SimpleNamespace(program=Program(), scene=SimpleNamespace(snapshot=lambda: snapshot))
+    buffer = dl.asarray(np.zeros(2**16), device="cuda")
     with dl.Stream("cuda") as stream:
         for lends in (False, True, True):
             loan = _Loan(call)

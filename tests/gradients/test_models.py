@@ -6,15 +6,17 @@ import pickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
-from flax import nnx
+from flax import linen, nnx
 from torch.utils.checkpoint import checkpoint
 
 import dlbridge as dl
 from tests.gradients.kits import assert_close, leaf, values
 
 X = values(4, 3)
+SCHEDULE = {"beta": 1.0}
 
 
 class Scaled(nnx.Module):
@@ -46,23 +48,6 @@ def test_argument_whose_attributes_change_is_not_compiled_in():
         assert_close(layer(torch.tensor(X), settings), model(X, settings))
 
 
-def test_nnx_parameter_that_the_model_overwrites_warns():
-    class Shifted(nnx.Linear):
-        def __call__(self, x):
-            self.bias[...] = x.mean(0)
-            return super().__call__(x)
-
-    with pytest.warns(RuntimeWarning, match="changes its parameter bias"):
-        dl.as_module(Shifted(3, 3, rngs=nnx.Rngs(0)))(torch.tensor(X))
-
-
-def test_rngs_that_a_checkpoint_cannot_put_back_warn():
-    layer, rngs = dl.as_module(nnx.Dropout(0.5)), nnx.Rngs(0)
-    y = checkpoint(lambda x: layer(x, rngs=rngs), leaf(X), use_reentrant=False)
-    with pytest.warns(RuntimeWarning, match="other random numbers"):
-        y.sum().backward()
-
-
 def test_stateful_rnn_of_keras_carries_its_state():
     import keras
 
@@ -72,15 +57,6 @@ def test_stateful_rnn_of_keras_carries_its_state():
     layer, x = dl.as_module(model), X[:, None]
     found = [layer(torch.tensor(x)) for _ in range(2)]
     assert_close(found, [model(x) for _ in range(2)])
-
-
-def test_keras_layer_that_overwrites_its_kernel_warns():
-    import keras
-
-    layer = keras.layers.SpectralNormalization(keras.layers.Dense(2))
-    layer.build(X.shape)
-    with pytest.warns(RuntimeWarning, match="changes its parameter .*kernel"):
-        dl.as_module(layer)(torch.tensor(X))
 
 
 def test_keras_layer_that_updates_a_variable_of_its_closure_is_refused():
@@ -164,3 +140,111 @@ def test_keras_normalization_reads_the_buffers_of_the_module():
     layer.load_state_dict(dl.as_module(adapted).state_dict())
     assert_close(layer(torch.tensor(X)), adapted(X))
     assert_close(fresh(X), X)
+
+
+def test_nnx_parameter_that_the_model_overwrites_is_kept():
+    class Shifted(nnx.Linear):
+        def __call__(self, x):
+            self.bias[...] = self.bias[...] + x.mean(0)
+            return super().__call__(x)
+
+    model = Shifted(3, 3, rngs=nnx.Rngs(0))
+    layer = dl.as_module(model)
+    bias = layer.bias
+    total = layer(torch.tensor(X)).sum() + layer(torch.tensor(X)).sin().sum()
+    total.backward()
+    gradients = nnx.grad(lambda model: model(X).sum() + jnp.sin(model(X)).sum())(model)
+    assert layer.bias is bias
+    assert_close([bias, bias.grad], [2 * X.mean(0), gradients["bias"][...]])
+
+
+def test_keras_layer_that_overwrites_its_kernel():
+    import keras
+
+    model = keras.layers.SpectralNormalization(keras.layers.Dense(2))
+    model.build(X.shape)
+    layer = dl.as_module(model)
+    for _ in range(2):
+        assert_close(layer(torch.tensor(X)), model(X, training=True))
+    assert_close(list(layer.parameters()), [x.numpy() for x in model.trainable_weights])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_repeats_the_rngs_of_its_call(reentrant):
+    layer, rngs, x = dl.as_module(nnx.Dropout(0.5)), nnx.Rngs(0), leaf(np.ones(64, "f4"))
+    y = checkpoint(lambda x: layer(x, rngs=rngs), x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert_close(x.grad, y)
+    assert rngs.default.count[...] == 1
+
+
+def test_model_follows_python_values_and_is_compiled_while_they_stay(monkeypatch):
+    class Annealed(nnx.Module):
+        def __init__(self):
+            self.weight, self.power = nnx.Param(jnp.ones(())), 1
+
+        def __call__(self, x):
+            print("traced")
+            return self.weight[...] * x**self.power * SCHEDULE["beta"]
+
+    traces = []
+    monkeypatch.setattr("builtins.print", traces.append)
+    layer = dl.as_module(model := Annealed())
+    for step in range(12):
+        monkeypatch.setitem(SCHEDULE, "beta", 1.0 + step)
+        model.power = 1 + step // 2
+        assert_close([layer(torch.tensor(X)) for _ in range(3)], [X**model.power * (1 + step)] * 3)
+        assert step > 0 or len(traces) < 3
+
+
+def test_model_that_draws_from_numpy_draws_in_each_call():
+    class Noisy(nnx.Linear):
+        def __call__(self, x):
+            return super().__call__(x) + np.random.random()
+
+    layer = dl.as_module(Noisy(3, 3, rngs=nnx.Rngs(0)))
+    assert len({layer(torch.tensor(X)).sum().item() for _ in range(3)}) == 3
+
+
+def test_what_nnx_sows_has_gradients():
+    class Sowing(nnx.Linear):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "size", (self.kernel[...] ** 2).sum())
+            return super().__call__(x)
+
+    layer = dl.as_module(Sowing(3, 3, rngs=nnx.Rngs(0)))
+    layer(torch.tensor(X))
+    layer.sown["size"][0].backward()
+    assert_close(layer.kernel.grad, 2 * layer.kernel)
+
+
+def test_keras_regularisers_and_added_losses_have_gradients():
+    import keras
+
+    dense = keras.layers.Dense(2, kernel_regularizer=keras.regularizers.L2(0.5), use_bias=False)
+    model = keras.Sequential([keras.Input((3,)), dense, keras.layers.ActivityRegularization(l2=1)])
+    layer, x = dl.as_module(model), torch.tensor(X)
+    (kernel,) = layer.parameters()
+    for _ in range(2):
+        layer(x), model(X)
+        assert_close(sum(layer.losses), sum(model.losses))
+    share = (sum(layer.losses) - 0.5 * kernel.square().sum()).item() / (x @ kernel).square().sum()
+    expected = kernel + 2 * share * x.T @ x @ kernel
+    assert_close(torch.autograd.grad(sum(layer.losses), kernel), expected)
+
+
+def test_keras_constraint_is_refused():
+    import keras
+
+    layer = keras.layers.Dense(2, kernel_constraint="non_neg")
+    layer.build(X.shape)
+    with pytest.raises(dl.BridgeError, match="kernel has a constraint"):
+        dl.as_module(layer)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit, lambda f: lambda v, x: f(v, x)])
+def test_only_params_are_trained_of_linens_collections(prepare):
+    variables = {**linen.Dense(1).init(jax.random.key(0), X), "constants": {"basis": jnp.ones(3)}}
+    layer = dl.as_module(prepare(linen.Dense(1).apply), variables, "jax")
+    assert list(dict(layer.named_buffers())) == ["constants.basis"]
+    assert not list(dl.as_module(lambda p, x: x, variables, "jax").buffers())

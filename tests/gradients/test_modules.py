@@ -1,8 +1,10 @@
 import copy
+import itertools
 import pickle
 from functools import partial, reduce
 from operator import getitem
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,18 +186,68 @@ def test_weight_that_is_computed_from_others(path, change):
     assert_close(layer.train()(x), native.train()(x))
 
 
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
-def test_hook_on_a_submodule_warns(register):
+@pytest.mark.parametrize(
+    "register",
+    ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"],
+)
+def test_hook_on_a_submodule_is_refused(register):
     layer = dl.as_module(lambda p, x: x * p["a"]["w"], {"a": {"w": jnp.ones(3)}}, "jax")
-    with pytest.warns(RuntimeWarning, match="only holds weights"):
+    with pytest.raises(dl.BridgeError, match="only holds weights"):
         getattr(layer.a, register)(print)
 
 
-def test_gradient_hook_that_as_function_leaves_behind_warns():
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit, jax.checkpoint])
+def test_gradient_hook_runs_if_it_is_linear(prepare):
     module = torch.nn.Linear(3, 2)
-    module.bias.register_hook(torch.zeros_like)
-    with pytest.warns(RuntimeWarning, match="bias has a gradient hook"):
-        dl.as_function(module, "jax")
+    apply, parameters = dl.as_function(module, "jax")
+    gradient = jax.grad(prepare(lambda p: apply(p, X).sum() + apply(p, X).sum()))
+    with module.bias.register_hook(lambda g: g * torch.tensor([1.0, 0.0])):
+        assert gradient(parameters)["bias"].tolist() == [8, 0]
+    module.bias.register_hook(lambda g: g.clamp(max=5))
+    with pytest.raises(Exception, match="hook of bias is not linear"):
+        gradient(parameters)
+
+
+def test_parameter_is_replaced_wherever_the_module_refers_to_it():
+    class Penalised(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.recurrent = torch.nn.Parameter(torch.ones(())), torch.nn.GRU(3, 2)
+            self.listed, self.scaled = [self.weight], partial(torch.mul, self.weight)
+            self.register_forward_hook(lambda module, inputs, y: y * self.weight)
+
+        def forward(self, x):
+            return self.scaled(self.recurrent(x)[0]).sum() + self.listed[0] ** 2
+
+    apply, parameters = dl.as_function(Penalised(), "jax")
+    parameters, twin = jax.tree.map(lambda w: w + 0.5, parameters), Penalised()
+    twin.load_state_dict(dl.to(parameters, "torch"))
+    twin(torch.tensor(X)).backward()
+    for prepare in (lambda f: f, jax.jit, jax.checkpoint):
+        found = jax.grad(prepare(apply))(parameters, X)
+        assert_close(found, {name: x.grad for name, x in twin.named_parameters()}, 1e-3)
+
+
+def test_parameter_that_is_reached_by_a_hidden_way_is_refused():
+    module = torch.nn.Linear(3, 1)
+    hidden = itertools.repeat(module.bias)
+    module.register_forward_hook(lambda module, inputs, y: y + next(hidden))
+    apply, parameters = dl.as_function(module, "jax")
+    with pytest.raises(dl.BridgeError, match="reaches its own parameter bias"):
+        apply(parameters, X)
+
+
+def test_compiled_module_is_compiled_once():
+    from torch._dynamo.testing import CompileCounter
+
+    module, counter = torch.nn.Linear(3, 1), CompileCounter()
+    module.forward = lambda x: x @ module.weight.T + module.bias
+    module.compile(backend=counter)
+    apply, parameters = dl.as_function(module, "jax")
+    for scale in range(5):
+        given = jax.tree.map(lambda w: w * scale, parameters)  # noqa: B023
+        assert_close(apply(given, X), X @ given["weight"].T + given["bias"])
+    assert counter.frame_count == 1
 
 
 def test_parameter_that_forward_freezes_is_refused_with_the_way_out():
@@ -207,3 +259,8 @@ def test_parameter_that_forward_freezes_is_refused_with_the_way_out():
     apply, parameters = dl.as_function(Freezing(3, 1), "jax")
     with pytest.raises(RuntimeError, match="Leave that tensor out"):
         jax.grad(lambda p: apply(p, values(2, 3)).sum())(parameters)
+
+
+def test_function_of_a_module_can_be_sent_to_another_process():
+    apply, parameters = dl.as_function(torch.nn.Linear(3, 1), "jax")
+    assert_close(pickle.loads(cloudpickle.dumps(apply))(parameters, X), apply(parameters, X))

@@ -18,7 +18,7 @@ PRELUDE = """
                     stack.enter_context(
                         mock.patch.object(pkgutil.resolve_name(owner), attribute, stand_in)
                     )
-                return importlib.import_module(f"dlbridge.gradients.systems.{system}")
+                return importlib.import_module(f"dlbridge.gradients.backends.{system}")
 
         def refused(words):
             return pytest.raises(Exception, match=f"{words}.*failed a self-test")
@@ -36,7 +36,7 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
         import torch
         torch.func.grad(lambda x: sine(x).sum())(torch.ones(2))
         assert not dl.to(load("torch.callee")._FALSE, "numpy").any()  # no tracer of that transform
-        private = load("torch.private")
+        private = load("torch.internals")
         assert private.in_transform is torch._C._are_functorch_transforms_active
         assert private.outside_transforms is torch._C._DisableFuncTorch
         assert private.is_legacy_batched is torch._C._functorch.is_legacy_batchedtensor
@@ -50,7 +50,7 @@ def test_pytorch_passes_its_self_tests_even_inside_a_transform():
         assert private.COUNTS_WRITES and private.DispatchMode is not object
         assert private.error_node_test() is private._is_error_node
         assert private.leaf_of is private._leaf_of
-        assert private.CheckpointFrame and private.KNOWS_REENTRANT and private.autograd_passes()
+        assert private.KNOWS_REENTRANT and private.autograd_passes()
     """)
 
 
@@ -59,7 +59,7 @@ def test_pytorch_fallbacks_give_the_same_gradients():
         import jax, torch
         from torch.autograd import forward_ad
         private = load(
-            "torch.private",
+            "torch.internals",
             ("torch._C._are_functorch_transforms_active", lambda: False),
             ("torch._C._DisableFuncTorch", contextlib.nullcontext),
             ("torch._C._functorch.is_legacy_batchedtensor", None),
@@ -69,7 +69,6 @@ def test_pytorch_fallbacks_give_the_same_gradients():
             ("torch.autograd.forward_ad._current_level", None),
             ("torch.Tensor._is_zerotensor", lambda x: False),
             ("torch._C._autograd._top_saved_tensors_default_hooks", None),
-            ("torch.utils.checkpoint._CheckpointFrame", None),
             ("torch.utils.checkpoint.CheckpointFunction.forward", lambda ctx, other, *args: None),
         )
         assert private.in_transform is private._refuses_plain_function
@@ -114,8 +113,6 @@ def test_pytorch_fallbacks_give_the_same_gradients():
         assert jax.grad(lambda w: apply({"weight": w}, np.ones(1, "f4")))(rows[1, :1]) == 6
         with refused("use_reentrant=True"):
             apply({"weight": rows[1, :1]}, rows[0], reentrant=True)
-        with refused("use checkpoints in a module"):
-            apply({"weight": x[:1, None]}, x)
         with refused("update the state"):
             dl.as_module(lambda p, s, key, x: (x, s), {}, "jax", state=rows)(x)
     """)
@@ -126,7 +123,7 @@ def test_pytorch_refuses_only_what_has_no_fallback():
         import torch
         from torch.fx.experimental.proxy_tensor import make_fx
         load(
-            "torch.private",
+            "torch.internals",
             ("torch.Tensor._version", 0),
             ("torch._C._get_dispatch_mode", None),
             ("torch.utils._python_dispatch.TorchDispatchMode", None),
@@ -166,8 +163,7 @@ def test_jax_checkpoint_without_its_table_never_gives_the_gradient_of_another_ma
         dropout = dl.wrap(torch.nn.Dropout(0.5), "torch")
         np.testing.assert_array_equal(*step(dropout))
         np.testing.assert_array_equal(*step(jax.checkpoint(dl.wrap(lambda x: 3 * x, "torch"))))
-        warns = pytest.warns(RuntimeWarning, match="stateful=")
-        with warns if needs_rule else contextlib.nullcontext(), refused("draws random numbers"):
+        with refused("draws or has state"):
             np.testing.assert_array_equal(*step(jax.checkpoint(dropout)))
     """)
 
@@ -178,18 +174,18 @@ def test_tensorflow_passes_its_self_tests_and_refuses_only_what_has_no_fallback(
         from tensorflow.python.eager import record
 
         def reload(*broken):
-            for name in ("tensorflow.caller", "tensorflow.callee", "tensorflow.private"):
-                sys.modules.pop(f"dlbridge.gradients.systems.{name}", None)
-            dl.gradients.systems.callee.cache_clear()
-            dl.gradients.systems.caller.cache_clear()
-            return load("tensorflow.private", *broken)
+            for name in ("tensorflow.caller", "tensorflow.callee", "tensorflow.internals"):
+                sys.modules.pop(f"dlbridge.gradients.backends.{name}", None)
+            dl.gradients.backend.callee.cache_clear()
+            dl.gradients.backend.caller.cache_clear()
+            return load("tensorflow.internals", *broken)
 
         def slope():
             square = dl.wrap(lambda x: x * x, "tensorflow")
             return float(dl.grad(square)(dl.asarray(np.float32(3))))
 
         tf.function(lambda x: sine(x))(tf.ones(2))  # loaded under a trace
-        private = load("tensorflow.private")
+        private = load("tensorflow.internals")
         assert private.tapes() is record and private.resumed is private._resumed
         assert private.is_for_xla.__name__ == "GraphOrParentsInXlaContext"
         with record.stop_recording():

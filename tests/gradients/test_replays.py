@@ -1,7 +1,6 @@
 """The backward pass of a PyTorch function sees what its forward pass saw."""
 
 import copy
-import warnings
 import weakref
 
 import jax
@@ -214,12 +213,15 @@ def test_default_device_is_the_forward_passs():
     assert set(seen) == {"cpu"}
 
 
+def unseen_noise(count):
+    """From a source that no snapshot holds."""
+    return torch.tensor(np.random.default_rng().random(count, np.float32))
+
+
 @pytest.mark.parametrize("other", [-1e9, 1e6, -np.inf, np.nan, 5000.0])
 def test_one_large_element_does_not_blind_the_check_on_a_replay(other):
-    own = torch.Generator().manual_seed(0)
-
     def noisy(x):
-        y = x * (1 + 0.01 * torch.rand(4, generator=own))
+        y = x * (1 + 0.01 * unseen_noise(4))
         return y.masked_fill(torch.arange(4) > 0, other)
 
     with pytest.raises(Exception, match="gave other results"):
@@ -227,18 +229,17 @@ def test_one_large_element_does_not_blind_the_check_on_a_replay(other):
 
 
 def test_small_results_are_judged_by_their_own_size():
-    own = torch.Generator().manual_seed(0)
-    noisy = dl.wrap(lambda x: 1e-9 * x * torch.rand(3, generator=own), "torch")
+    noisy = dl.wrap(lambda x: 1e-9 * x * unseen_noise(3), "torch")
     with pytest.raises(Exception, match="gave other results"):
         WAYS["jax.checkpoint"](noisy, X)
 
 
 def test_rounding_passes_the_check_on_a_replay():
     """Each run sums in another order, and some results are near zero."""
-    own, weight = torch.Generator().manual_seed(0), torch.tensor(values(512, 256) - 0.6)
+    weight = torch.tensor(values(512, 256) - 0.6)
 
     def shuffled(x):
-        order = torch.randperm(512, generator=own)
+        order = unseen_noise(512).argsort()
         return x[:, order] @ weight[order]
 
     _, gradient = WAYS["jax.checkpoint"](dl.wrap(shuffled, "torch"), values(32, 512) - 0.6)
@@ -251,18 +252,6 @@ def test_rounding_passes_the_check_on_a_replay():
 def dropping():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 64), nn.Dropout(0.5))
-
-
-def test_mode_that_differs_from_the_traced_one_is_followed_with_a_warning():
-    module = dropping().eval()
-    apply, parameters = dl.as_function(module, "jax")
-    step = jax.jit(apply)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert step(parameters, X).all()
-    module.train()
-    with pytest.warns(RuntimeWarning, match="training="):
-        assert not step(parameters, X).all()
 
 
 @pytest.mark.parametrize("hidden", [False, True])
@@ -314,13 +303,12 @@ def test_random_function_gives_fresh_samples_in_a_loop_that_repeats_its_argument
 
 
 @pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_vmap_that_maps_no_argument_of_a_random_function_warns(prepare):
+def test_vmap_that_maps_no_argument_draws_for_each_row_but_jacfwd_draws_once(prepare):
     dropout, x = dl.wrap(nn.Dropout(0.5), "torch"), jnp.ones(64)
-    with pytest.warns(RuntimeWarning, match="stateful="):
-        prepare(lambda x: jax.vmap(lambda _: dropout(x))(jnp.arange(4)))(x)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        prepare(lambda x: jax.vmap(lambda _: dl.wrap(torch.sin, "torch")(x))(jnp.arange(4)))(x)
+    rows = prepare(lambda x: jax.vmap(lambda _: dropout(x))(jnp.arange(4)))(x)
+    assert len(np.unique(rows, axis=0)) == 4
+    jacobian, y = prepare(jax.jacfwd(lambda x: (dropout(x),) * 2, has_aux=True))(x)
+    assert_close(jacobian, np.diag(y))
 
 
 # The graph that a compiled step keeps between its two callbacks.
@@ -353,7 +341,8 @@ def test_jitted_step_runs_the_forward_pass_once_and_keeps_nothing():
     assert not any(storage() for storage in activations)
 
 
-def test_at_most_one_graph_is_kept_when_the_backward_pass_does_not_come():
+def test_graphs_beyond_the_budget_are_not_kept_when_no_backward_pass_comes(monkeypatch):
+    monkeypatch.setattr("dlbridge.gradients.backends.jax.callback._GRAPH_BYTES", 1)
     wrapped, _, activations = counting()
 
     @jax.jit
@@ -375,3 +364,14 @@ def test_pullbacks_of_a_jitted_function_in_any_order():
         pullbacks = [jax.vjp(wrapped, x)[1] for x in points]
         for index in (0, 2, 2, 1):
             assert_close(pullbacks[index](jnp.ones_like(X)), slope(points[index] + 0.25), 1e-3)
+
+
+def test_scan_over_a_small_function_runs_each_step_once(capsys):
+    wrapped = dl.wrap(lambda x: print(end=".") or x.sin(), "torch")
+
+    def gradient(f):
+        return jax.jit(jax.grad(lambda x: jax.lax.fori_loop(0, 5, lambda _, x: f(x), x).sum()))
+
+    (step := gradient(wrapped))(X), capsys.readouterr()
+    assert_close(step(X), gradient(jnp.sin)(X))
+    assert capsys.readouterr().out == "....."

@@ -160,6 +160,11 @@ def noisy_layer(parameters, state, key, x):
     return y, {"mean": 0.5 * state["mean"] + x.mean(0), "count": state["count"] + 1}
 
 
+def with_statistics(*args):
+    y, state = noisy_layer(*args)
+    return y, jax.lax.stop_gradient(state)
+
+
 def noisy_module(function=noisy_layer):
     state = {"mean": jnp.zeros(3), "count": jnp.int32(0)}
     return dl.as_module(function, {"w": jnp.eye(3)}, "jax", state=state)
@@ -172,7 +177,8 @@ def test_state_becomes_buffers_and_keys_come_from_pytorchs_generator(function):
     torch.manual_seed(0)
     first, second = layer(x), layer(x)
     (first + second).sum().backward()
-    assert_close(x.grad, 1.0 * (first != 0) + (second != 0))
+    through_state = (1.0 * (second != 0)).mean(0)
+    assert_close(x.grad, 1.0 * (first != 0) + (second != 0) - through_state)
     assert not torch.equal(first != 0, second != 0)
     assert_close(layer.state_tree(), {"mean": 1.5 * x.mean(0), "count": 2})
     assert not layer.mean.requires_grad
@@ -197,9 +203,11 @@ def test_module_with_state_under_torch_compile():
         layer = noisy_module()
         run = prepare(layer)
         torch.manual_seed(0)
-        y = run(torch.tensor(X)) + run(torch.tensor(X))
-        y.sum().backward()
-        results.append([y, layer.w.grad, layer.state_tree()])
+        x = leaf(X)
+        for _ in range(2):
+            y = run(x) + run(x)
+            y.sum().backward()
+        results.append([y, x.grad, layer.w.grad, layer.state_tree()])
     assert_close(*results)
 
 
@@ -207,7 +215,7 @@ def test_module_with_state_under_torch_compile():
 def test_checkpoint_around_a_module_with_state_gives_the_gradient_of_its_forward_pass(reentrant):
     results = []
     for run in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
-        layer, x = noisy_module(), leaf(X)
+        layer, x = noisy_module(with_statistics if reentrant else noisy_layer), leaf(X)
         torch.manual_seed(0)
         for _ in range(2):
             run(lambda x, layer=layer: layer(layer(x).sin()).sin(), x).sum().backward()
@@ -215,9 +223,9 @@ def test_checkpoint_around_a_module_with_state_gives_the_gradient_of_its_forward
     assert_close(*results)
 
 
-def test_checkpoint_that_does_not_put_the_generator_back_warns():
+def test_checkpoint_that_does_not_put_the_generator_back_is_refused():
     y = checkpoint(noisy_module(), leaf(X), use_reentrant=False, preserve_rng_state=False)
-    with pytest.warns(RuntimeWarning, match="preserve_rng_state"):
+    with pytest.raises(dl.BridgeError, match="preserve_rng_state"):
         y.sum().backward()
 
 
@@ -255,7 +263,7 @@ def test_checkpoint_around_a_compiled_module_with_state_is_refused():
 
 
 @pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_attribute_that_describes_a_buffer_of_the_state_warns(prepare):
+def test_attribute_that_describes_a_buffer_of_the_state_is_refused(prepare):
     class Cached(nn.Linear):
         def forward(self, x):
             if self.length < len(x):
@@ -266,7 +274,7 @@ def test_attribute_that_describes_a_buffer_of_the_state_warns(prepare):
     module.length = 0
     module.register_buffer("cache", torch.zeros(8))
     apply, parameters, state = dl.as_function(module, "jax", stateful=True)
-    with pytest.warns(RuntimeWarning, match="attribute length along with the buffer cache"):
+    with pytest.raises(Exception, match="changes its attribute length"):
         jax.block_until_ready(prepare(apply)(parameters, state, None, X))
 
 
@@ -281,3 +289,48 @@ def test_constant_that_the_module_makes_differentiable_is_no_captured_parameter(
     module.register_buffer("zero", torch.tensor(0.0))
     apply, parameters = dl.as_function(module, "jax")
     assert_close(jax.grad(apply)(parameters, X)["bias"], np.float32([4]))
+
+
+class Ridge(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.noise, self.solved = nn.Parameter(torch.ones(())), None
+
+    def forward(self, x):
+        if self.solved is None:
+            self.solved = 1 / (1 + self.noise)
+        self.last = x * self.solved
+        return self.last.sum()
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("stateful", [False, True])
+def test_cache_never_answers_for_other_parameters(prepare, stateful):
+    apply, _, *state = dl.as_function(module := Ridge(), "jax", stateful=stateful)
+    call = (lambda p: apply(p, *state, None, X)[0]) if stateful else (lambda p: apply(p, X))
+    step = prepare(jax.value_and_grad(lambda noise: call({"noise": noise})))
+    for noise in (1.0, 3.0):
+        assert_close(step(noise), [X.sum() / (1 + noise), -X.sum() / (1 + noise) ** 2])
+    assert module.solved is None
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda old, x: (old or 0) + 1,
+        lambda old, x: x.mean() if old is None else old,
+        lambda old, x: x if old is None else old + x,
+    ],
+    ids=["counter", "first batch", "sum"],
+)
+def test_pure_apply_refuses_state_in_an_attribute_even_if_the_result_ignores_it(update):
+    class Keeping(nn.Linear):
+        kept = None
+
+        def forward(self, x):
+            self.kept = update(self.kept, x)
+            return super().forward(x)
+
+    apply, parameters, state = dl.as_function(Keeping(3, 3), "jax", stateful=True)
+    with pytest.raises(dl.BridgeError, match="changes its attribute kept"):
+        apply(parameters, state, None, X)

@@ -38,16 +38,29 @@ class Fit:
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
-def test_a_number_from_made_up_arguments_is_not_used_in_silence(tracer):
+def test_a_number_among_the_results_comes_from_the_real_data(tracer):
     f = dl.wrap(lambda a: (a * 2, int(a.sum())), "numpy")
-    with pytest.warns(RuntimeWarning, match="returned 1 when it was tried on made-up arguments"):
-        TRACERS[tracer](lambda x: x + f(x)[1])
+    assert np.asarray(TRACERS[tracer](lambda x: x + f(x)[1])).tolist() == [23, 24, 25]
 
 
-def test_nor_is_a_flag_in_a_dataclass():
-    f = dl.wrap(lambda t: Fit(t, bool(t.max() > 6)), "torch")
-    with pytest.warns(RuntimeWarning, match="returned False"):
-        jax.jit(lambda x: x + f(x).converged)(jnp.array(X))
+def test_so_does_a_flag_in_a_dataclass_and_a_float_is_a_constant_for_the_gradient():
+    f = dl.wrap(lambda t: Fit(t.max().item(), bool(t.max() > 6)), "torch")
+    gradient = jax.jit(jax.grad(lambda x: (x * f(x).converged * f(x).y).sum()))(jnp.array(X))
+    assert gradient.tolist() == [7, 7, 7]
+
+
+def test_text_from_made_up_values_is_refused():
+    f = dl.wrap(lambda t: (t, "large" if t.max() > 6 else "small"), "torch")
+    with pytest.raises(dl.BridgeError, match="returned 'small' when it was tried.*outputs="):
+        jax.jit(lambda x: f(x)[0])(X)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("limit", [0, 6])
+def test_shape_that_depends_on_the_data_is_checked_even_if_only_it_is_used(framework, limit):
+    select = jax.jit(dl.wrap(lambda x: x[x > limit], framework))
+    with pytest.raises(Exception, match="shapes and all values"):
+        jax.jit(lambda x: len(select(x)))(np.float32([-1, 7, 8]))
 
 
 def test_a_value_that_is_real_or_stated_gives_no_warning():
@@ -87,14 +100,13 @@ def test_arrays_in_slots_are_refused_like_those_in_other_attributes(framework):
             g(jnp.array(X))
 
 
-@pytest.mark.parametrize("read", [jnp.asarray, torch.Tensor.numpy])
-def test_a_tensor_that_requires_grad_does_not_slip_in_unreported(read):
+@pytest.mark.parametrize("read", [np.asarray, torch.Tensor.numpy])
+def test_a_tensor_that_requires_grad_does_not_slip_in(read):
     x = torch.tensor(X, requires_grad=True)
     h = x * 1
-    with pytest.warns(dl.CapturedParameterWarning, match=r"float32\[3\]"):
-        dl.wrap(lambda x: x * read(h), "jax")(x)
-    with pytest.warns(dl.CapturedParameterWarning):
-        dl.wrap(lambda x, other: x * read(other.h), "jax")(x, SimpleNamespace(h=h))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="requires grad"):
+            dl.wrap(lambda x, other: x * read(other.h), "jax")(x, SimpleNamespace(h=h))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         dl.wrap(lambda x: x * read(h.detach()), "jax")(x).sum().backward()

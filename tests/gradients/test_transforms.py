@@ -236,3 +236,26 @@ def test_tensorflows_xla_is_refused_by_name():
     compiled = tf.function(both(TensorFlow, Jax)[0], jit_compile=True)
     with pytest.raises(dl.BridgeError, match="Leave out jit_compile"):
         compiled(tf.constant(X), tf.constant(W))
+
+
+@callees_of(Jax)
+def test_linear_function_is_transposed_and_solved(callee):
+    def linear(kit):
+        return lambda w, x: (w * w) @ x + 2 * x
+
+    def transposed(f, w, x):
+        return jax.linear_transpose(lambda x: f(w, x), x)(x)[0]
+
+    def solved(f, w, x):
+        return jax.scipy.sparse.linalg.gmres(lambda x: f(w, x), x, restart=3)[0]
+
+    x, w = jnp.array(X[:, :1]), jnp.array(W)
+    for program in (transposed, solved) if callee is Torch else (transposed,):
+        step = jax.value_and_grad(lambda w, f, program=program: (program(f, w, x) ** 2).sum())
+        assert_close(*[step(w, f) for f in both(Jax, callee, linear)], 1e-3)
+
+
+def test_function_that_draws_cannot_be_transposed():
+    dropout = dl.wrap(torch.nn.Dropout(0.5), "torch")
+    with pytest.raises(dl.BridgeError, match="neither be transposed"):
+        jax.linear_transpose(dropout, X)(X)

@@ -537,3 +537,68 @@ def test_graph_lets_go_of_the_callees_residuals_after_backward():
     assert dl.memory_stats().live_exports < before
     with pytest.raises(RuntimeError, match="second time"):
         y.backward(torch.ones_like(y))
+
+
+@pytest.mark.parametrize("rows", [4, 2**17])
+def test_argument_that_is_kept_only_in_a_later_step_has_the_values_of_that_step(rows):
+    log = {"on": False}
+    wrapped = dl.wrap(lambda x: (log["on"] and log.update(x=x)) or x * 2, "torch")
+    step = jax.jit(lambda x: wrapped(x + 1).sum())
+    for value in range(5):
+        log["on"] = value == 2
+        step(jnp.full(rows, value, jnp.float32))
+    assert log["x"].unique().tolist() == [3]
+
+
+def test_captured_parameter_is_refused_if_its_own_framework_is_differentiating():
+    rate = torch.nn.Parameter(torch.tensor(2.0))
+    field = dl.wrap(lambda y: rate * y, "torch")
+    euler = dl.wrap(lambda y: y + field(y), "jax")
+    for _ in range(2):
+        with pytest.raises(dl.BridgeError, match="would miss this use"):
+            euler(leaf(X))
+    with torch.no_grad():
+        assert_close(euler(leaf(X)), 3 * X)
+
+
+@ways
+def test_module_in_evaluation_mode_is_a_constant_without_ceremony(way):
+    layer = torch.nn.Linear(3, 2).eval()
+    assert_close(way(dl.wrap(layer, "torch"), X)[1][0], layer.weight.sum(0))
+
+
+def test_vmap_of_a_function_that_catches_errors():
+    def guarded(x):
+        try:
+            return x * 2 if x > 0 else x
+        except RuntimeError:
+            return torch.tensor(-np.inf)
+
+    assert jax.vmap(dl.wrap(guarded, "torch"))(jnp.array([1.0, -1.0])).tolist() == [2, -1]
+
+
+def test_unused_result_with_an_infinite_slope_in_a_tensorflow_graph():
+    both = dl.wrap(lambda x: (2 * x, x.sqrt()), "torch")
+    assert_close(WAYS["tf.function"](lambda x: both(x)[0], 0 * X)[1], 0 * X + 2)
+
+
+def test_writing_to_a_result_spares_a_constant_that_tensorflow_keeps():
+    constant = tf.ones(16)
+    dl.wrap(lambda x: constant, "tensorflow")(torch.ones(1)).zero_()
+    assert constant.numpy().sum() == 16
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_pytorchs_checkpoint_does_not_repeat_a_function_with_other_noise(reentrant):
+    generator = np.random.default_rng(0)
+    noisy = dl.wrap(lambda x: x * generator.random(), "jax")
+    y = torch.utils.checkpoint.checkpoint(noisy, leaf(X), use_reentrant=reentrant)
+    with pytest.raises(dl.BridgeError, match="run again by PyTorch's checkpoint"):
+        y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::dlbridge.PrecisionWarning")
+@pytest.mark.parametrize("function", [lambda x: x.double() * 1e300, lambda x: x.item() * 1e300])
+def test_float_that_does_not_fit_jax_is_no_infinity(function):
+    with pytest.raises(Exception, match="do not fit"):
+        jax.jit(dl.wrap(function, "torch"))(1.0)

@@ -142,10 +142,7 @@ def test_function_that_needs_real_data():
 def test_python_number_that_depends_on_data_is_not_frozen_by_a_trace():
     wrapped = dl.wrap(lambda x: (x, x.sum().item()), "torch")
     assert wrapped(jnp.ones(4))[1] == 4
-    with pytest.warns(RuntimeWarning, match="made-up"):
-        compiled = jax.jit(wrapped).lower(jnp.ones(4)).compile()
-    with pytest.raises(Exception, match="must not depend on the data"):
-        jax.block_until_ready(compiled(jnp.ones(4)))
+    assert jax.jit(wrapped)(jnp.ones(4))[1] == 4
 
 
 def test_one_compiled_function_tells_wrapped_functions_apart():
@@ -213,7 +210,7 @@ def test_dynamo_stays_out_of_a_call_and_a_backward_pass_that_break_the_graph():
 
 
 def test_graph_from_another_process_is_refused_by_name():
-    from dlbridge.gradients.systems.torch import custom_op  # noqa: F401
+    from dlbridge.gradients.backends.torch import custom_op  # noqa: F401
 
     with pytest.raises(dl.BridgeError, match="wrapped in another process"):
         torch.ops.dlbridge.call("call_0", [torch.ones(1)], [1], [1], [0])

@@ -3,3 +3,13 @@
 
 def affine(parameters, x):
     return x * parameters["weight"] + parameters["bias"]
+
+
+def ones(key, shape, dtype):
+    import jax.numpy as jnp
+
+    return jnp.ones(shape, dtype)
+
+
+def counted(parameters, state, key, x):
+    return x * parameters["a"]["w"][...] + state["calls"], {**state, "calls": state["calls"] + 1}

@@ -1,0 +1,83 @@
+"""Keeping JAX's caches of traces from hiding a wrapped call. These caches are private.
+
+A trace holds what the program had set around each call. So a function that makes one is traced anew
+wherever another trace calls it, and its calls are settled when the outermost trace ends.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+import weakref
+from typing import Any
+
+from dlbridge.frameworks.base import passes
+from dlbridge.gradients.scene import Scene
+
+_CACHES = (
+    ("interpreters.partial_eval", "trace_to_jaxpr"),
+    ("ad_checkpoint", "_trace_to_jaxpr"),
+    ("pjit", "_infer_params_cached"),
+)
+
+
+class _Thread(threading.local):
+    scenes: list[Scene] | None = None
+    """Of the calls in the innermost trace, if there is one."""
+
+
+_thread = _Thread()
+_with_calls: weakref.WeakSet[Any] = weakref.WeakSet()
+_caches: list[Any] = []
+
+
+def note(scene: Scene) -> None:
+    if _thread.scenes is not None and scene.traced is not None:
+        _thread.scenes.append(scene)
+
+
+class _Cache:
+    def __init__(self, cache: Any, is_idle: Any) -> None:
+        self._cache, self._is_idle = cache, is_idle
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+    def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = _thread.scenes
+        is_bypassed = outer is not None and function in _with_calls
+        found: list[Scene] = []
+        _thread.scenes = found
+        try:
+            key = functools.partial(function) if is_bypassed else function  # one that it lacks
+            result = self._cache(key, *args, **kwargs)
+        finally:
+            _thread.scenes = outer
+        if found:
+            _with_calls.add(function)
+            if outer is not None:
+                outer += found
+                for cache in () if is_bypassed else _caches:
+                    cache.evict_weakref(function)
+            elif self._is_idle():  # or a trace was open before this was installed
+                found[0].settle()
+        return result
+
+
+@functools.cache
+def install() -> bool:
+    """Says whether it could."""
+
+    def replace() -> bool:
+        places = [(importlib.import_module(f"jax._src.{module}"), name) for module, name in _CACHES]
+        is_idle = importlib.import_module("jax._src.core").trace_state_clean
+        found = [getattr(*place) for place in places]
+        if not all(callable(x.evict_weakref) for x in found):
+            return False
+        _caches.extend(found)
+        for place, cache in zip(places, found, strict=True):
+            setattr(*place, _Cache(cache, is_idle))
+        return True
+
+    return passes(replace)

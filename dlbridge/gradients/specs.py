@@ -1,0 +1,101 @@
+"""Shapes and dtypes of results, for callers that trace and so need them before the call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlbridge import _capsule, dtypes
+from dlbridge.dtypes import DType
+from dlbridge.errors import BridgeError
+from dlbridge.tensors import summary
+from dlbridge.tree import Structure
+
+_EXACT = (dtypes.INT, dtypes.UINT, dtypes.BOOL)
+_dtype = lru_cache(maxsize=None, typed=True)(dtypes.parse_dtype)
+
+
+class Spec(NamedTuple):
+    """An array without its data. A size is an int, None if unknown, or the caller's symbol."""
+
+    shape: tuple[Any, ...]
+    dtype: DType
+    device: str = "cpu"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return summary(self.dtype, self.shape)
+
+
+Description = tuple[list[Spec], Structure]
+
+
+def spec_of(x: Any) -> Spec:
+    return Spec(tuple(x.shape), _dtype(x.dtype))
+
+
+def looks_like_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type)
+
+
+def is_inexact(dtype: DType) -> bool:
+    return dtype.code not in _EXACT
+
+
+def widens_to(x: Any, dtype: DType) -> bool:
+    """Whether `x` is an array of other integers, all of which `dtype` can hold."""
+    try:
+        own = _dtype(x.dtype)
+    except BridgeError:  # such as JAX's keys
+        return False
+    is_held = own.code == dtypes.UINT or own.code == dtype.code == dtypes.INT
+    return is_held and own.bits < dtype.bits
+
+
+def is_concrete(specs: Sequence[Spec]) -> bool:
+    return all(type(size) is int for spec in specs for size in spec.shape)
+
+
+def fixed(specs: Sequence[Spec], unknown: int) -> list[Spec]:
+    """With a number for each size. A symbol's framework notes that its value was asked for."""
+    return [
+        spec._replace(shape=tuple(unknown if size is None else int(size) for size in spec.shape))
+        for spec in specs
+    ]
+
+
+def common(one: Spec, other: Spec) -> Spec:
+    sizes = zip(one.shape, other.shape, strict=True)
+    return one._replace(shape=tuple(a if a == b else None for a, b in sizes))
+
+
+def example(spec: Spec, target: str, wild: bool) -> Any:
+    """Values that few functions reject: index 0, a probability, a positive definite matrix.
+    `wild` ones answer a comparison with those in the other way."""
+    values = _capsule.as_ndarray(_capsule.empty(spec.shape, spec.dtype._key))
+    values[...] = 0.5 if is_inexact(spec.dtype) else 0
+    if wild:
+        cycle = [100, -100, 0, -1] if is_inexact(spec.dtype) else [1, 0]
+        values[...] = np.resize(cycle, spec.shape)
+    elif spec.ndim >= 2 and is_inexact(spec.dtype):
+        diagonal = np.arange(min(spec.shape[-2:]))
+        values[..., diagonal, diagonal] = 0.75
+    return _capsule.to_alias(values, target, device=None if spec.device == "cpu" else spec.device)
+
+
+def fits(x: Any, spec: Spec) -> bool:
+    """Whether an array is as described, but for the narrowing that JAX does without x64."""
+    shape = tuple(x.shape)
+    if shape != spec.shape and (
+        len(shape) != spec.ndim
+        or any(want not in (None, size) for size, want in zip(shape, spec.shape, strict=True))
+    ):
+        return False
+    dtype = _dtype(x.dtype)
+    return dtype is spec.dtype or (dtype.code == spec.dtype.code and dtype.bits >= 64)

@@ -1,0 +1,1 @@
+"""Between PyTorch's modules, which own their parameters, and functions, which are given them."""
