@@ -163,6 +163,12 @@ def measure():
     rng = np.random.default_rng(0)
     small, large = rng.random((2, 8, 8), np.float32) - 0.5, rng.random((2048, 2048), np.float32)
 
+    names = {"sine": dl.wrap(np.sin, "numpy"), "t": torch.tensor(small[0]), **globals()}
+    steps = {"ours": "sine(t)", "by hand": "torch.from_numpy(np.sin(t.numpy()))"}
+    times = race(steps, names=names)
+    case = "NumPy in PyTorch, 8×8, no gradient"
+    yield Result(case, times["ours"], "from_numpy and .numpy()", times["by hand"], 0.33)
+
     layer = jax.jit(lambda x, w: jnp.tanh(x @ w))
     x, w = (torch.tensor(a, requires_grad=True) for a in small)
     peer = WrappedJaxFunction(jax.jit(lambda w, x: layer(x, w)), jnp.array(small[1]), has_aux=False)

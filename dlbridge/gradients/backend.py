@@ -22,6 +22,7 @@ from dlbridge.gradients.errors import NoDerivativeError, OutputError
 from dlbridge.gradients.program import Derivative, Outputs, Places, Program, Vjp, pick, place
 from dlbridge.gradients.specs import (
     Description,
+    Form,
     Spec,
     common,
     example,
@@ -151,6 +152,11 @@ class Callee(Shared):
     def widened(self, x: Any, dtype: DType) -> Any:
         """For `integers=`. Anything but an array of narrower integers stays as it is."""
         return self.astype(x, dtype) if widens_to(x, dtype) else x
+
+    def conformed(self, x: Any, form: Form) -> Any:
+        """For `dtype=`, `contiguous=` and `writable=`, from an array as `handed` gives it."""
+        dtype = form.cast_for(x)
+        return x if dtype is None else self.astype(x, dtype)
 
     def restore(self, signature: Signature, results: list[Any]) -> list[Any]:
         """The caller's results, after any that `adopt` had to disguise have been given back."""

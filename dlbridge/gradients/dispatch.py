@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from dlbridge import tree as trees
 from dlbridge.devices import Device, parse_device
 from dlbridge.errors import ArgumentTypeError, BridgeError
-from dlbridge.gradients import backend
+from dlbridge.gradients import backend, strangers
 from dlbridge.gradients.arrays import DIFFERENTIATING, NAMES, array_framework, value_of
 from dlbridge.gradients.call import Call, RunInfo
 from dlbridge.gradients.errors import GradientError, NumbersInResults
@@ -36,11 +36,30 @@ class Dispatcher(Shared):
         self.by_name[self.name] = self
         self._known: dict[Any, tuple[str, Signature]] = {}
         self._made = 0
+        is_plain_numpy = options.callee.name == "numpy" and options.form is None
+        self._is_stranger = strangers.Test(options.callee.name, is_plain_numpy)
 
     def __call__(self, function: Any, args: Any, kwargs: Any, untraced: Any = None) -> Any:
         """`untraced` keeps Dynamo out. It passes over a frame that has a sparse tensor, and would
         trace the ones below."""
-        if flat := flatten((args, kwargs), array_framework, self.options.callee.name):
+        met = []
+
+        def is_array(x: Any) -> object:
+            if self._is_stranger(x):
+                met.append(x)
+                return True
+            return array_framework(x)
+
+        flat = flatten((args, kwargs), is_array, self.options.callee.name)
+        if met:
+            (args, kwargs), home = strangers.without_strangers((args, kwargs), self._is_stranger)
+            flat = flatten((args, kwargs), array_framework, self.options.callee.name)
+            results = self._dispatch(function, args, kwargs, flat, untraced)
+            return results if home is None else strangers.sent_to(results, home)
+        return self._dispatch(function, args, kwargs, flat, untraced)
+
+    def _dispatch(self, function: Any, args: Any, kwargs: Any, flat: Any, untraced: Any) -> Any:
+        if flat:
             return self._call(function, *flat, False)
         if untraced is not None:
             return untraced(self, function, args, kwargs)
@@ -56,6 +75,7 @@ class Dispatcher(Shared):
         if caller == callee.name:
             device = _accelerator_of(leaves) if signature.constant_places else None
             leaves = [callee.direct_argument(x, self.options.integers, device) for x in leaves]
+            leaves = signature.conformed(leaves)
             return callee.call_directly(
                 self.options, function, *signature.joined(trees.unflatten(structure, leaves))
             )
@@ -126,10 +146,10 @@ def _accelerator_of(arrays: Sequence[Any]) -> Device | None:
 
 def _caller_among(names: Sequence[str], callee: str) -> str:
     present = set(names)
-    if strangers := present - {*NAMES, callee}:
+    if others := present - {*NAMES, callee}:
         raise ArgumentTypeError(
             f"a wrapped function takes arrays of {', '.join(NAMES)}, not of "
-            f"{', '.join(sorted(strangers))}. Convert them first, with dl.to."
+            f"{', '.join(sorted(others))}. Convert them first, with dl.to."
         )
     callers = sorted(present.intersection(DIFFERENTIATING) - {callee})
     if len(callers) > 1:

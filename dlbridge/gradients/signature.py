@@ -30,6 +30,7 @@ from dlbridge.gradients.program import Forward, Outputs, Places, pick, place
 from dlbridge.gradients.scene import Latest, Scene, Subject
 from dlbridge.gradients.specs import (
     Description,
+    Form,
     Spec,
     fits,
     is_concrete,
@@ -60,6 +61,7 @@ class Options:
     verify: bool
     training: bool | None
     integers: DType | None
+    form: Form | None = None
 
 
 def flatten(
@@ -149,8 +151,14 @@ class Signature(Shared):
         if (integers := self.options.integers) is not None:
             constants = [self.callee.widened(x, integers) for x in constants]
             operands = [self.callee.widened(x, integers) for x in operands]
-        handed = self.callee.handed(constants), self.callee.handed(operands)
-        return self.joined(self.arguments(subject, *handed))
+        return self.joined(self.arguments(subject, self.handed(constants), self.handed(operands)))
+
+    def conformed(self, arrays: Sequence[Any]) -> Any:
+        form = self.options.form
+        return arrays if form is None else [self.callee.conformed(x, form) for x in arrays]
+
+    def handed(self, arrays: Sequence[Any]) -> Any:
+        return self.conformed(self.callee.handed(arrays))
 
     def joined(self, arguments: Any) -> Any:
         return joined(arguments, self.callee.name) if self.takes_parts else arguments

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge.dtypes import DType
-from dlbridge.errors import BridgeError
+from dlbridge.errors import ArgumentError, BridgeError
 from dlbridge.tensors import summary
 from dlbridge.tree import Structure
 
@@ -34,6 +34,29 @@ class Spec(NamedTuple):
 
 
 Description = tuple[list[Spec], Structure]
+
+
+class Form(NamedTuple):
+    """What a function asks of each array that it is given."""
+
+    dtype: DType | None
+    contiguous: bool
+    writable: bool
+
+    def cast_for(self, x: Any) -> DType | None:
+        """The dtype for a floating array that has another."""
+        try:
+            own = _dtype(x.dtype)
+        except BridgeError:  # such as JAX's keys
+            return None
+        if self.dtype is None or own == self.dtype or not is_inexact(own):
+            return None
+        if own.code == dtypes.COMPLEX != self.dtype.code:
+            raise ArgumentError(
+                f"this function takes {self.dtype.name}, and was given {own.name}, whose imaginary "
+                "part would be lost. Pass the real part."
+            )
+        return self.dtype
 
 
 def spec_of(x: Any) -> Spec:

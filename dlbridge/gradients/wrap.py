@@ -16,6 +16,7 @@ from dlbridge.gradients import backend
 from dlbridge.gradients.arrays import DIFFERENTIATING
 from dlbridge.gradients.dispatch import Dispatcher
 from dlbridge.gradients.signature import Options
+from dlbridge.gradients.specs import Form, is_inexact
 from dlbridge.imports import is_imported
 
 
@@ -27,6 +28,19 @@ def _name_after(wrapped: Any, function: Any) -> None:
         wrapped.__signature__ = inspect.signature(function)
 
 
+def _form(callee: str, dtype: Any, contiguous: bool, writable: bool) -> Form | None:
+    floating = None if dtype is None else dtypes.parse_dtype(dtype)
+    if floating is not None and not is_inexact(floating):
+        raise ArgumentError(f"dtype must be floating, not {floating.name}. Pass it as integers=.")
+    if (contiguous or writable) and callee in DIFFERENTIATING:
+        raise ArgumentError(
+            f"contiguous= and writable= are for frameworks such as NumPy. With {callee}, make the "
+            "copy inside the function, where its autodiff follows it."
+        )
+    is_asked = floating is not None or contiguous or writable
+    return Form(floating, bool(contiguous), bool(writable)) if is_asked else None
+
+
 def wrap(
     function: Any,
     framework: Any = None,
@@ -36,6 +50,9 @@ def wrap(
     verify: bool = True,
     training: bool | None = None,
     integers: Any = None,
+    dtype: Any = None,
+    contiguous: bool = False,
+    writable: bool = False,
 ) -> Any:
     """Make a function that is written in `framework` a differentiable function of the others.
 
@@ -54,6 +71,9 @@ def wrap(
     verify: check that the function gives the same results when a derivative has to run it again.
     training: for PyTorch, run the function's modules in this mode, whichever they are in.
     integers: widen integer arguments to this dtype. PyTorch's losses need "int64".
+    dtype: cast floating arguments to this dtype, and likewise what `vjp` is given.
+    contiguous: for a framework without autodiff, give the function and `vjp` row-major arrays.
+    writable: likewise, give them copies that they may write to.
 
     >>> import jax.numpy as jnp, torch
     >>> energy = dl.wrap(lambda x, scale: scale * jnp.sum(x**2), "jax")
@@ -71,6 +91,9 @@ def wrap(
             verify=verify,
             training=training,
             integers=integers,
+            dtype=dtype,
+            contiguous=contiguous,
+            writable=writable,
         )
     if not callable(function) or framework is None:
         raise ArgumentTypeError(
@@ -92,14 +115,15 @@ def wrap(
             f"training= sets the mode of PyTorch modules, and this function is {callee.name}'s. "
             "Pass the mode to the function as an argument."
         )
-    dtype = None if integers is None else dtypes.parse_dtype(integers)
-    if dtype is not None and dtype.code != dtypes.INT:
-        raise ArgumentError(f"integers must be a signed integer dtype, not {dtype.name}.")
+    wide = None if integers is None else dtypes.parse_dtype(integers)
+    if wide is not None and wide.code != dtypes.INT:
+        raise ArgumentError(f"integers must be a signed integer dtype, not {wide.name}.")
+    form = _form(callee.name, dtype, contiguous, writable)
     if callee.name != "jax" and is_imported("jax"):
         from dlbridge.gradients.backends.jax import traces
 
         traces.install()  # now, since the first call will be inside a trace already
-    dispatcher = Dispatcher(Options(function, callee, outputs, vjp, verify, training, dtype))
+    dispatcher = Dispatcher(Options(function, callee, outputs, vjp, verify, training, wide, form))
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if is_imported("torch"):

@@ -13,13 +13,13 @@ from dlbridge import tree as trees
 from dlbridge._capsule import to_alias as to
 from dlbridge.devices import Device
 from dlbridge.gradients import scene
-from dlbridge.gradients.arrays import array_framework
+from dlbridge.gradients.arrays import array_framework, composite_framework
 from dlbridge.gradients.backend import Arrays, Callee, Pullback, Recorded
 from dlbridge.gradients.call import Call, RunInfo
 from dlbridge.gradients.errors import OutputError
 from dlbridge.gradients.program import Batched, Derivative, Jvp, Places, Program, Vjp, pick, place
 from dlbridge.gradients.results import is_held, note_copy, unaliased
-from dlbridge.gradients.specs import spec_of
+from dlbridge.gradients.specs import Form, spec_of
 from dlbridge.tree import Structure
 
 if TYPE_CHECKING:
@@ -50,6 +50,14 @@ class PlainCallee(Callee):
 
     def constant(self, x: Any) -> Any:
         return x if isinstance(x, np.generic) else to(x, self.name, copy=True)
+
+    def conformed(self, x: Any, form: Form) -> Any:
+        """A writable array is always a copy, since the caller's autodiff would not see a write."""
+        if composite_framework(x) is not None:
+            return x
+        x = np.asarray(x) if isinstance(x, np.generic) else x
+        dtype = form.cast_for(to(x, "dlbridge"))
+        return to(x, self.name, dtype=dtype, contiguous=form.contiguous, copy=form.writable or None)
 
     def follows(self, x: Any) -> bool:
         return False
@@ -141,7 +149,7 @@ class PlainCallee(Callee):
             structure = self._apart(signature, now.snapshot(), constants, operands)[0][1]
         filled = place(cotangents, of, results)
         filled = [x if index in of else self.xp.zeros_like(x) for index, x in enumerate(filled)]
-        arrays = [trees.unflatten(structure, self.handed(x)) for x in (filled, results)]
+        arrays = [trees.unflatten(structure, signature.handed(x)) for x in (filled, results)]
         leaves: list[Any] = []
         with scene.for_real(now) as subject:
             args, kwargs = signature.call_arguments(subject, constants, operands)

@@ -220,8 +220,8 @@ class JaxCallee(Callee):
     def astype(self, x: Any, dtype: DType) -> Any:
         if jax.dtypes.canonicalize_dtype(dtype.dtype) != dtype.dtype:
             raise ArgumentError(
-                f"JAX has no {dtype.name} while jax_enable_x64 is off. Turn it on, or leave out "
-                "integers=."
+                f"JAX has no {dtype.name} while jax_enable_x64 is off. Turn it on, or ask dl.wrap "
+                "for a narrower dtype."
             )
         return x.astype(dtype.dtype)
 

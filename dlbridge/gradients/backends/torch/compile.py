@@ -102,7 +102,8 @@ def call_while_compiling(dispatcher: Dispatcher, args: Any, kwargs: Any) -> Any:
         return untraced(dispatcher, dispatcher.options.function, args, kwargs)
     if dispatcher.options.callee.name == "torch":
         trees.flatten((args, kwargs), is_opaque, leaves)
-        is_plain = dispatcher.options.training is None and dispatcher.options.integers is None
+        options = dispatcher.options
+        is_plain = options.training is None and options.integers is None and options.form is None
         if is_plain and not any(_is_foreign(x) for x in leaves):
             return dispatcher.options.function(*args, **kwargs)
         return untraced(dispatcher, dispatcher.options.function, args, kwargs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +21,14 @@ def enter(dispatcher: Dispatcher, function: Any, args: Any, kwargs: Any) -> Any:
         from dlbridge.gradients.backends.torch.compile import call_while_compiling
 
         return call_while_compiling(dispatcher, args, kwargs)
+    if dispatcher.options.callee.name == "numpy" and not kwargs and _light().is_idle(args):
+        return _light().call(dispatcher, function, args)
     return dispatcher(function, args, kwargs, _untraced if is_imported("torch._dynamo") else None)
+
+
+@cache
+def _light() -> Any:
+    return import_module("dlbridge.gradients.backends.torch.light")
 
 
 def _untraced(*arguments: Any) -> Any:

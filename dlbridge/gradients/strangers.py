@@ -1,0 +1,66 @@
+"""Arguments that `to` takes but that are no arrays of a caller, such as Arrow's, MLX's or pandas'.
+
+They are passed as NumPy's, and so are constants.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from dlbridge import _capsule, tree
+from dlbridge._capsule import Tensor
+from dlbridge.devices import is_host
+from dlbridge.errors import TextError
+from dlbridge.frameworks import framework_of
+from dlbridge.gradients.arrays import NAMES, array_framework, composite_framework, leaf_framework
+
+
+@lru_cache(maxsize=1024)
+def _is_strange(kind: type, callee: str, takes_array_likes: bool) -> bool:
+    framework = framework_of(kind)
+    if (leaf := leaf_framework(kind)) is not None:
+        return leaf.value_of is None and leaf.name not in (*NAMES, callee)
+    if takes_array_likes or (framework is not None and framework.name == "flax"):
+        return False
+    return framework is not None or tree.has_array_protocol(kind) or hasattr(kind, "__array__")
+
+
+class Test(NamedTuple):
+    """Whether an argument is a stranger to this callee."""
+
+    callee: str
+    takes_array_likes: bool
+    """Whether data frames and the like reach the function as they are."""
+
+    def __call__(self, x: Any) -> bool:
+        kind: Any = type(x)
+        if not _is_strange(kind, *self) or composite_framework(x) is not None:
+            return False
+        return bool(
+            framework_of(kind) or tree.is_array_like(x) or hasattr(kind, "__arrow_c_stream__")
+        )
+
+
+def _familiar(x: Any) -> Any:
+    try:
+        found = _capsule.to(x, "dlbridge")
+    except TextError:
+        return x
+    is_on_device = isinstance(found, Tensor) and not is_host(found.device)
+    return found if is_on_device else _capsule.to(found, "numpy")
+
+
+def without_strangers(arguments: Any, is_stranger: Test) -> tuple[Any, str | None]:
+    """And the framework to answer in, if the strangers are the only arrays and have one."""
+    leaves: list[Any] = []
+    structure = tree.flatten(arguments, lambda x: is_stranger(x) or array_framework(x), leaves)
+    homes = {array_framework(x) for x in leaves}
+    home = homes.pop() if len(homes) == 1 else None
+    return tree.unflatten(structure, [_familiar(x) if is_stranger(x) else x for x in leaves]), home
+
+
+def sent_to(results: Any, home: str) -> Any:
+    leaves: list[Any] = []
+    structure = tree.flatten(results, array_framework, leaves)
+    return tree.unflatten(structure, [_capsule.to(x, home) for x in leaves])
