@@ -170,13 +170,21 @@ static PyObject *copy(Loop *loop, Leaf *leaf) {
     return result;
 }
 
+/* A copy on the host is row-major, but a transfer keeps the order of the axes. */
+static bool ends_row_major(const Leaf *leaf) {
+    const DLTensor *source = leaf->manager ? DESCRIPTION(leaf->manager) : NULL;
+    return !source || layout_is_row_major(source) ||
+           (leaf->verdict.reasons && device_is_host(source->device) &&
+            device_is_host(leaf->verdict.device));
+}
+
 static PyObject *carry_out(Loop *loop, Leaf *leaf) {
     Call *call = loop->call;
     if (loop->observer)
         return tell(loop->observer, call, leaf, loop) < 0 ? NULL : Py_NewRef(leaf->x);
     /* JAX takes an array that is tied to no device to be row-major, whatever it says of itself. */
-    bool unplaces = call->target->unplace != Py_None && !call->request.has_device &&
-                    (leaf->verdict.reasons || layout_is_row_major(DESCRIPTION(leaf->manager)));
+    bool unplaces =
+        call->target->unplace != Py_None && !call->request.has_device && ends_row_major(leaf);
     PyObject *result = leaf->verdict.reasons ? copy(loop, leaf) : share(call, leaf);
     if (result && result != leaf->x && unplaces)
         Py_SETREF(result, PyObject_CallFunction(call->target->unplace, "OiiO", result,

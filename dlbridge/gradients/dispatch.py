@@ -60,7 +60,7 @@ class Dispatcher(Shared):
 
     def _dispatch(self, function: Any, args: Any, kwargs: Any, flat: Any, untraced: Any) -> Any:
         if flat:
-            return self._call(function, *flat, False)
+            return self._call(function, flat[0], flat[1], False)
         if untraced is not None:
             return untraced(self, function, args, kwargs)
         from dlbridge.gradients.sparse import split

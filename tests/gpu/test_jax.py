@@ -5,6 +5,7 @@ import pytest
 
 import dlbridge as dl
 from tests.gpu.libraries import LIBRARIES, SIZE, Jax, Torch
+from tests.support import run_python
 
 pytestmark = pytest.mark.gpu
 others = pytest.mark.parametrize("other", LIBRARIES)
@@ -145,3 +146,16 @@ def test_a_finite_float_never_becomes_infinity(other, dtype):
     assert np.array_equal(np.asarray(y), fits.astype(y.dtype), equal_nan=True)
     with pytest.raises(OverflowError, match=r"4e\+38"):
         dl.to(dl.to(too_large, other, device="cuda"), "jax")
+
+
+def test_a_transfer_leaves_no_permuted_array_uncommitted():
+    """JAX would compute with it as if it were row-major."""
+    pytest.importorskip("jax")
+    printed = run_python("""
+        import os
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        import torch
+        y = dl.to(torch.arange(6.0).reshape(2, 3).cuda().T, "jax")
+        print((y + 0).tolist())
+    """)
+    assert printed.strip() == "[[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]"
