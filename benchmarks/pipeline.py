@@ -3,10 +3,16 @@
 The Parquet files are written with PyArrow's defaults, and read in batches of 256. The wide table
 has 100,000 rows of 200 float32 columns. PyArrow reads it with `iter_batches` and `to_tensor`.
 
-The shuffled epochs are of 400,000 embeddings of 128 float32 and a label, in one row group and in
-forty. polars reads the whole file, shuffles it in memory, and slices NumPy arrays. `datasets` has
-already converted the file to its cache and run `shuffle`, neither of which is timed. Its time is
-that of 50 batches from `with_format("numpy").iter`, scaled to the epoch.
+The shuffled epochs are of embeddings of 128 float32 and a label. Each is the first epoch of a new
+loader, which decodes the file, but for the row that says otherwise. polars reads the whole file,
+shuffles it in memory, and slices NumPy arrays. `datasets` has already converted the file to its
+cache and run `shuffle`, neither of which is timed. Its time is that of 50 batches from
+`with_format("numpy").iter`, scaled to the epoch.
+
+Mixing is measured on 400,000 rows that are sorted into 100 classes, with a window of a twentieth of
+them, as the mean number of classes in a batch. The peer is a true permutation of the same file. For
+many row groups, 32 files of 40 columns have 10 and then 100 groups of 10 rows each, the window is
+500 rows, and the times are per row group.
 
 Between processes: two workers on each side give PyTorch tensors, and the consumer reads one element
 of each batch. The DataLoader has `batch_size=None`, so it collates nothing, and its defaults
@@ -21,7 +27,7 @@ The embedding column has 100,000 rows of 384 float32 in Arrow fixed-size lists. 
 batches of 4,096 with the default settings, against `np.stack` over the same slices' rows.
 
 Peak memory is that of a new process which reads one epoch from a Parquet file, and then from one
-with ten times the rows. The times in those rows are per batch.
+with ten times the rows. The window is 33 MB, and the times in those rows are per batch.
 """
 
 import itertools
@@ -130,13 +136,10 @@ def wide_table(path):
         drain(batch.to_tensor().to_numpy() for batch in pq.ParquetFile(path).iter_batches(256))
 
     times = race({"ours": ours, "arrow": arrow}, rounds=9)
-    return Result(
-        "200 Parquet columns as one matrix", times["ours"], "PyArrow", times["arrow"], 1.5
-    )
+    return Result("200 Parquet columns as one matrix", times["ours"], "PyArrow", times["arrow"], 2)
 
 
-def shuffled_epoch(path, groups):
-    rows = 400_000
+def shuffled_epoch(path, rows, groups):
     table = embeddings(rows, 128).append_column("label", pa.array(np.arange(rows)))
     pq.write_table(table, path, row_group_size=rows // groups)
     datasets.disable_progress_bars()
@@ -154,12 +157,47 @@ def shuffled_epoch(path, groups):
     def hugging_face():
         drain(itertools.islice(shuffled.iter(256), SAMPLED_BATCHES))
 
-    times = race({"ours": ours, "polars": polars, "datasets": hugging_face}, rounds=6)
-    case = f"a shuffled epoch, 205 MB in {groups} row group{'s' * (groups > 1)}"
-    yield Result(case, times["ours"], "polars, in memory", times["polars"], 0.7)
-    yield Result(
-        case, times["ours"], "`datasets`", times["datasets"] * rows / 256 / SAMPLED_BATCHES, 5
+    later = partial(drain, dl.pipeline.Loader(path, batch_size=256, shuffle=True))
+    times = race(
+        {"ours": ours, "later": later, "polars": polars, "datasets": hugging_face}, rounds=6
     )
+    case = (
+        f"a shuffled epoch, {table.nbytes / 1e6:.0f} MB in {groups} row group{'s' * (groups > 1)}"
+    )
+    yield Result(case, times["ours"], "polars, in memory", times["polars"], 1)
+    yield Result("the same, a later epoch", times["later"], "polars, in memory", times["polars"])
+    yield Result(
+        case, times["ours"], "`datasets`", times["datasets"] * rows / 256 / SAMPLED_BATCHES, 10
+    )
+
+
+def mixing(path, groups):
+    rows, classes = 400_000, {}
+    table = embeddings(rows, 16).append_column("label", pa.array(np.arange(rows) * 100 // rows))
+    pq.write_table(table, path, row_group_size=rows // groups)
+
+    def epoch(window):
+        loader = dl.pipeline.Loader(path, batch_size=256, shuffle=True, window=window)
+        classes[window] = np.mean([len(np.unique(batch["label"])) for batch in loader])
+
+    times = race({n: partial(epoch, n) for n in (rows // 20, None)}, rounds=3)
+    note = f"{classes[rows // 20]:.0f} classes in a batch, against {classes[None]:.0f}"
+    case = f"20 windows of sorted rows in {groups} row group{'s' * (groups > 1)}"
+    return Result(case, times[rows // 20], "a true permutation", times[None], note=note)
+
+
+def many_row_groups(folder):
+    def seconds_for_each(groups):
+        (files := folder / str(groups)).mkdir()
+        table = pa.table({f"c{n}": np.arange(10 * groups) for n in range(40)})
+        for number in range(32):
+            pq.write_table(table, files / f"{number}.parquet", row_group_size=10)
+        loader = dl.pipeline.Loader(files, columns=["c0"], batch_size=256, shuffle=True, window=500)
+        return race({"ours": partial(drain, loader)}, rounds=3)["ours"] / (32 * groups)
+
+    many, few = seconds_for_each(100), seconds_for_each(10)
+    note = f"an epoch takes {10 * many / few:.1f} times as long"
+    return Result("3,200 row groups", many, "320 row groups", few, note=note)
 
 
 def embeddings(rows, width):
@@ -184,7 +222,8 @@ def embedding_column():
 
 STREAM = """
 import re, sys, time, dlbridge as dl, pyarrow.parquet
-stream = dl.pipeline.Loader(sys.argv[1], batch_size=256, shuffle=sys.argv[2] == "True")
+keywords = {"shuffle": sys.argv[2] == "True", "window": 64_000}
+stream = dl.pipeline.Loader(sys.argv[1], batch_size=256, **keywords)
 start = time.perf_counter()
 count = sum(1 for _ in stream)
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
@@ -211,17 +250,20 @@ def peak_memory(folder):
 def from_parquet():
     with tempfile.TemporaryDirectory() as name:
         yield wide_table(Path(name, "wide.parquet"))
-        for groups in (1, 40):
-            yield from shuffled_epoch(Path(name, f"{groups}.parquet"), groups)
+        for rows, groups in ((50_000, 10), (400_000, 1), (400_000, 40)):
+            yield from shuffled_epoch(Path(name, f"{groups}.parquet"), rows, groups)
+        for groups in (1, 400):
+            yield mixing(Path(name, "sorted.parquet"), groups)
+        yield many_row_groups(Path(name))
         if sys.platform == "linux":
             yield from peak_memory(Path(name))
 
 
 def measure():
     yield from from_parquet()
-    yield between_processes("19 MB batches, ready", LARGE, ready, ready, 30, 4)
+    yield between_processes("19 MB batches, ready", LARGE, ready, ready, 30, 10)
     yield between_processes(
-        "19 MB batches, built in place", LARGE, built_in_pool, built_in_torch, 30, 8
+        "19 MB batches, built in place", LARGE, built_in_pool, built_in_torch, 30, 10
     )
     yield between_processes("4 KB batches, ready", SMALL, ready, ready, 600, 5)
     yield from map(large_inputs, (1, WORKERS))

@@ -24,6 +24,14 @@ MOVED = {
     "dlbridge.gradients.models._WithJaxKey": "dlbridge.modules.model.WithJaxKey",
     "dlbridge.gradients.models._JittedWithJaxKey": "dlbridge.modules.model.JittedWithJaxKey",
     "dlbridge.gradients.keras_models.Keras": "dlbridge.modules.keras.Keras",
+    "dlbridge.pipeline.batching.batches": "dlbridge.pipeline.stages.batches",
+    "dlbridge.pipeline.collating.collate": "dlbridge.pipeline.collate.collate",
+    "dlbridge.pipeline.collating._Collate": "dlbridge.pipeline.collate._Collate",
+    "dlbridge.pipeline.parallel.Mapper": "dlbridge.pipeline.version_1.Fields",
+    "dlbridge.pipeline.parallel.parallel_map": "dlbridge.pipeline.workers.mapper.parallel_map",
+    "dlbridge.pipeline.pool.empty": "dlbridge.pipeline.workers.memory.empty",
+    "dlbridge.pipeline.positions.Position": "dlbridge.pipeline.version_1.Fields",
+    "dlbridge.pipeline.recipes.Recipe": "dlbridge.pipeline.version_1.Fields",
 }
 
 

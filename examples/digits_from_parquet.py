@@ -37,15 +37,14 @@ def write_digits(folder):
 
 def train(folder, rank, stop_after=None, resume=False):
     """The model, and the loss at each step."""
-    shard = rank, RANKS
     loader = dl.pipeline.Loader(
-        folder / "train-*.parquet", "torch", batch_size=32, shuffle=True, shard=shard, **COLUMNS
+        folder / "train-*.parquet", "torch", batch_size=32, shuffle=True, shard="auto", **COLUMNS
     )
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 10))
     optimiser = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
     parts = {"loader": loader, "model": model, "optimiser": optimiser}
-    checkpoint, losses = folder / f"rank-{rank}.pt", []
+    checkpoint, losses = folder / "checkpoint.pt", []
     if resume:
         for name, state in torch.load(checkpoint).items():
             parts[name].load_state_dict(state)
@@ -58,7 +57,9 @@ def train(folder, rank, stop_after=None, resume=False):
             optimiser.step()
             losses.append(loss.item())
             if len(losses) == stop_after:
-                torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
+                if rank == 0:  # its state resumes every rank
+                    torch.save({name: x.state_dict() for name, x in parts.items()}, checkpoint)
+                dist.barrier()
                 return model.module, losses
     return model.module, losses
 

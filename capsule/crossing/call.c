@@ -82,6 +82,23 @@ static int take_device_of(PyObject *example, Call *call) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
+/* A `device` that names no device may be a sharding, for which the framework has another target.
+ * If it is not, the error about the device stands. */
+static int take_sharding(Call *call) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *target = PyObject_CallOneArg(call->target->device_of, call->device);
+    if (!target || !Py_IS_TYPE(target, &TargetType)) {
+        Py_XDECREF(target);
+        PyErr_Restore(type, error, traceback);
+        return -1;
+    }
+    Py_XDECREF(type), Py_XDECREF(error), Py_XDECREF(traceback);
+    Py_SETREF(call->target, (Target *)target);
+    Py_SETREF(call->device, Py_NewRef(Py_None));
+    return 0;
+}
+
 static int resolve_target_and_device(Call *call, PyObject *target) {
     bool is_example = false;
     if (Py_IS_TYPE(target, &TargetType))
@@ -93,7 +110,7 @@ static int resolve_target_and_device(Call *call, PyObject *target) {
     if (!call->target)
         return -1;
     if (call->device != Py_None)
-        return parse_device(call->device, &call->request.device);
+        return parse_device(call->device, &call->request.device) < 0 ? take_sharding(call) : 0;
     return is_example ? take_device_of(target, call) : 0;
 }
 

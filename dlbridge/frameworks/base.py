@@ -116,6 +116,7 @@ class Sharding:
     """Makes an array of a shape from its shards, in that order."""
     holds: Callable[[Any], bool]
     """Whether an object is an array that is already spread so."""
+    spans_processes: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

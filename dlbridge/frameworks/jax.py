@@ -167,6 +167,8 @@ def _current_stream(code: int, index: int) -> KnownStream:
 
 
 def _device_name(spec: Any) -> str | None:
+    if isinstance(spec, jax.sharding.Sharding) and spec.num_devices == 1:
+        (spec,) = spec.device_set
     if not isinstance(spec, jax.Device):
         return None
     return f"{spec.platform}:{spec.id if spec.platform == 'cpu' else spec.local_hardware_id}"
@@ -181,6 +183,8 @@ def _target_for(sharding: Any) -> object:
 
 
 def _device_of(example: Any) -> object:
+    if isinstance(example, jax.sharding.Sharding):
+        return _target_for(example)
     array: Any = example if isinstance(example, jax.Array) else getattr(example, "data", None)
     is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     return _target_for(array.sharding) if is_placed else None

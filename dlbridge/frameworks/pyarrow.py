@@ -95,11 +95,11 @@ def _rows(array: Any) -> tuple[Any | None, int]:
     return array.values.slice(start, len(array) * length), length
 
 
-def _is_countable(kind: Any) -> bool:
+def is_countable(kind: Any) -> bool:
     """Whether an explicit dtype makes numbers of it."""
     types = pa.types
     if types.is_dictionary(kind):
-        return kind.value_type.id in _BY_ID or _is_countable(kind.value_type)
+        return kind.value_type.id in _BY_ID or is_countable(kind.value_type)
     is_time = types.is_timestamp(kind) or types.is_date(kind) or types.is_time(kind)
     return bool(is_time or types.is_duration(kind) or types.is_decimal(kind))
 
@@ -123,7 +123,7 @@ def _decoded(array: Any, dtype: DType | None) -> Any:
         import pyarrow.compute as pc  # which takes a while
 
         return pc.run_end_decode(array)
-    if not _is_countable(kind):
+    if not is_countable(kind):
         raise UnsupportedError(
             f"cannot exchange Arrow data of type {kind}: only numbers, booleans and lists of them "
             "are tensors. Convert it with .cast(), or leave it out."
@@ -136,8 +136,10 @@ def _decoded(array: Any, dtype: DType | None) -> Any:
     if pa.types.is_dictionary(kind):
         return array.dictionary_decode()
     try:
-        if pa.types.is_decimal(kind):
-            return array.cast(dtype.name if dtype in dtypes.INTEGERS else "float64")
+        if pa.types.is_decimal(kind) and dtype in dtypes.INTEGERS:
+            return array.cast(dtype.name)
+        if pa.types.is_decimal(kind):  # PyArrow's parser rounds once, and its direct cast twice
+            return array.cast(pa.large_string()).cast("f4" if dtype == "float32" else "f8")
         counted = array.cast(pa.date32()) if pa.types.is_date64(kind) else array
     except pa.ArrowInvalid as error:
         raise CastError(f"cannot cast {kind} to {dtype}: {error}. Choose a float dtype.") from None

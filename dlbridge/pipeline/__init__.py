@@ -1,10 +1,10 @@
 """From storage, or from worker processes, to the training step with the fewest copies."""
 
-from dlbridge.pipeline.batching import batches
-from dlbridge.pipeline.collating import collate
+from dlbridge.pipeline.collate import collate
 from dlbridge.pipeline.errors import WorkerError
 from dlbridge.pipeline.loader import Loader
-from dlbridge.pipeline.parallel import parallel_map
-from dlbridge.pipeline.pool import empty
+from dlbridge.pipeline.stages import batches
+from dlbridge.pipeline.workers.mapper import parallel_map
+from dlbridge.pipeline.workers.memory import empty
 
 __all__ = ["Loader", "WorkerError", "batches", "collate", "empty", "parallel_map"]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib
 import operator
 import os
-from collections.abc import Collection, Iterable
-from typing import Any
+import reprlib
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
 from dlbridge.errors import (
     ArgumentError,
@@ -15,6 +16,8 @@ from dlbridge.errors import (
     MissingPackageError,
     suggestion,
 )
+
+_T = TypeVar("_T")
 
 
 class WorkerError(BridgeError, RuntimeError):
@@ -36,7 +39,7 @@ class MissingColumnError(ArgumentError, KeyError):
 
 
 class SourceError(BridgeError, OSError):
-    """A file that cannot be read."""
+    """A source that cannot be read, or that has changed."""
 
 
 class MissingFileError(SourceError, FileNotFoundError):
@@ -55,12 +58,41 @@ def refuse_after_fork(pid: int) -> None:
         )
 
 
-def count(keyword: str, value: Any, least: int) -> int:
+def naming(error: BridgeError, name: Any) -> BridgeError:
+    if name is not None and error.args and not str(error).startswith("column "):
+        error.args = (f"column {name!r}: {error.args[0]}", *error.args[1:])
+    return error
+
+
+def naming_errors(name: Any, step: Callable[..., _T], *arguments: Any) -> _T:
+    try:
+        return step(*arguments)
+    except BridgeError as error:
+        raise naming(error, name) from error.__cause__
+
+
+def brief(value: Any) -> str:
+    """A value for a message, however long or deep it is."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # an integer with more digits than Python will print
+        return "a huge number"
+
+
+def count(keyword: str, value: Any, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ArgumentTypeError(f"{keyword} must be an integer, not {value!r}.")
+        raise ArgumentTypeError(f"{keyword} must be an integer, not {brief(value)}.")
     if value < least:
-        raise ArgumentError(f"{keyword} must be at least {least}, not {value}.")
+        raise ArgumentError(f"{keyword} must be at least {least}, not {brief(value)}.")
+    if most is not None and value > most:
+        raise ArgumentError(f"{keyword} must be at most {most:,}, not {brief(value)}.")
     return operator.index(value)
+
+
+def endless_nesting(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"{what} holds itself, or is nested too deeply. Pass its arrays in a dict."
+    )
 
 
 def check_columns(keyword: str, names: Iterable[Any], present: Collection[Any]) -> None:
@@ -71,6 +103,20 @@ def check_columns(keyword: str, names: Iterable[Any], present: Collection[Any]) 
                 f"{suggestion(str(name), map(str, present))} The columns are: "
                 f"{', '.join(map(repr, present))}."
             )
+
+
+def chosen_columns(names: Iterable[Any], present: Collection[Any]) -> dict[Any, list[str] | None]:
+    """The columns that `columns=` names, each with the fields that "outer.inner" picks of it."""
+    found: dict[Any, list[str] | None] = {}
+    for name in names:
+        is_path = isinstance(name, str) and name not in present
+        outers = (name[:end] for end, letter in enumerate(name if is_path else "") if letter == ".")
+        if (outer := next((outer for outer in outers if outer in present), None)) is None:
+            check_columns("columns=", [name], present)
+            found[name] = None
+        elif (fields := found.setdefault(outer, [])) is not None:
+            fields.append(name[len(outer) + 1 :])
+    return found
 
 
 def needed(module: str, purpose: str) -> Any:

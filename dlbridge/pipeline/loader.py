@@ -7,60 +7,77 @@ import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from dlbridge.bridge.sharing.sending import torch_worker
-from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
-from dlbridge.pipeline.batching import batch_count, request_for
-from dlbridge.pipeline.delivery import portable_device
-from dlbridge.pipeline.epochs import Epochs
-from dlbridge.pipeline.errors import count
-from dlbridge.pipeline.iterating import with_progress
-from dlbridge.pipeline.ordering import Order
-from dlbridge.pipeline.parallel import Mapper
-from dlbridge.pipeline.positions import (
-    LAST_EPOCH,
-    Position,
-    WorkerEpochs,
-    from_state,
-    number_in,
-    to_state,
-)
-from dlbridge.pipeline.recipes import Recipe
+from dlbridge.errors import ArgumentError, ArgumentTypeError, MalformedError, a_type
+from dlbridge.pipeline import state as states
+from dlbridge.pipeline import trainers, version_1
+from dlbridge.pipeline.columns.recipe import Recipe
+from dlbridge.pipeline.epoch import Epoch
+from dlbridge.pipeline.errors import brief, count
+from dlbridge.pipeline.prefetch import MOST_AHEAD, with_progress
+from dlbridge.pipeline.reader import Reader
+from dlbridge.pipeline.sampler import Deal, Stint, span
+from dlbridge.pipeline.stages import request_for, source_for
+from dlbridge.pipeline.state import LAST_EPOCH, MOST_RANKS, MOST_ROWS, Position
+from dlbridge.pipeline.transfer import portable_device
+from dlbridge.pipeline.workers.mapper import MOST_WORKERS, Mapper
 
-_SHUFFLED_STEP = 16
-"""Stands for the batch size while shuffled rows are read, so their order cannot depend on it."""
+_PICKLE_VERSION = 2
 
 
-def _shard(shard: Any) -> tuple[int, int]:
+def _checked_shard(shard: Any) -> Any:
+    if shard is None or (isinstance(shard, str) and shard == "auto"):
+        return shard
     if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise ArgumentTypeError(f"shard must be a pair (rank, world), not {shard!r}.")
-    rank, world = count("shard's rank", shard[0], 0), count("shard's world", shard[1], 1)
+        raise ArgumentTypeError(
+            f"shard must be 'auto' or a pair (rank, world), not {brief(shard)}."
+        )
+    rank, world = (
+        count("shard's rank", shard[0], 0),
+        count("shard's world", shard[1], 1, MOST_RANKS),
+    )
     if rank >= world:
-        raise ArgumentError(f"shard is (rank, world), with a rank below world, not {shard!r}.")
+        raise ArgumentError(f"shard is (rank, world), with a rank below world, not {brief(shard)}.")
     return rank, world
 
 
+@dataclass
+class _Progress:
+    """How far a pass has come."""
+
+    position: Position
+    batches: int = 0
+
+    def now(self) -> Position:
+        return self.position.after(self.batches) if self.position.stints else self.position
+
+
 class Loader:
-    """Batches for training. Each pass over a loader is the next epoch.
+    """Batches for training. Each pass over a loader is the next epoch, which gives every row once.
 
     The source, and the keywords that are not named here, are those of `batches`.
 
     shuffle, seed: mix the rows, in an order that the seed and the epoch decide.
-    window: how many rows are mixed at once. By default, those that make 32 MiB.
-    shard: `(rank, world)`. Each rank reads its own rows, and all get the same number.
-    map: a function from a batch of NumPy arrays to the batch that you want.
+    window: how many rows are mixed at once. By default all, up to 512 MiB.
+    shard: "auto" takes this rank's part, in a process group of PyTorch or JAX. Or `(rank, world)`.
+    map: a function from a batch of NumPy arrays to the batch that you want. A parameter named
+        `rng` gets a NumPy generator for that batch.
     workers: how many processes run `map`. They live as long as the loader.
 
     >>> loader = dl.pipeline.Loader(np.arange(10), "torch", batch_size=4, shuffle=True)
-    >>> len(loader), next(iter(loader))
-    (3, tensor([...]))
+    >>> for batch in loader:
+    ...     state = loader.state_dict()
+    ...     break
     >>> resumed = dl.pipeline.Loader(np.arange(10), "torch", batch_size=4, shuffle=True)
-    >>> resumed.load_state_dict(loader.state_dict())
-    >>> [len(batch) for batch in resumed]
-    [4, 2]
+    >>> resumed.load_state_dict(state)
+    >>> len(loader), [len(batch) for batch in resumed]
+    (3, [4, 2])
     """
+
+    batch_sampler = None  # Lightning expects this wherever there is a `sampler`
 
     def __init__(
         self,
@@ -71,8 +88,8 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         window: int | None = None,
-        shard: tuple[int, int] | None = None,
-        map: Callable[[Any], Any] | None = None,
+        shard: tuple[int, int] | Literal["auto"] | None = None,
+        map: Callable[..., Any] | None = None,
         workers: int = 0,
         columns: Iterable[Any] | None = None,
         drop_last: bool = False,
@@ -80,6 +97,7 @@ class Loader:
         passthrough: Iterable[Any] = (),
         stack: Mapping[Any, Iterable[Any]] | None = None,
         pad: Mapping[Any, Any] | None = None,
+        pad_multiple: int = 1,
         categories: Mapping[Any, Iterable[Any]] | None = None,
         ragged: Iterable[Any] = (),
         dtype: Any = None,
@@ -90,135 +108,281 @@ class Loader:
         progress: bool = False,
     ) -> None:
         request = request_for(to, copy, device, writable)
-        self._source = source
-        # A name can be pickled, but only an example has a sharding.
-        target = request.framework.name if request.framework.sharding is None else to
-        self._crossing = target, copy, portable_device(request), writable
-        self._recipe = Recipe.of(
-            columns, passthrough, fill_null, dtype, stack, pad, categories, ragged
+        if request.framework.sharding is None:  # names can be pickled
+            to, device = request.framework.name, portable_device(request)
+        self._source, self._crossing = source, (to, copy, device, writable)
+        self._recipe = Recipe(
+            columns, passthrough, fill_null, dtype, stack, pad, categories, ragged, pad_multiple
         )
-        self._size, self._depth = count("batch_size", batch_size, 1), count("prefetch", prefetch, 0)
+        self._size = count("batch_size", batch_size, 1, MOST_ROWS)
+        self._depth = count("prefetch", prefetch, 0, MOST_AHEAD)
         self._shuffle, self._drop_last, self._progress = bool(shuffle), bool(drop_last), progress
-        self._seed, self._shard = count("seed", seed, 0), (0, 1) if shard is None else _shard(shard)
-        self._asked_window = self._window = None if window is None else count("window", window, 1)
+        self._seed, self._shard = count("seed", seed, 0), _checked_shard(shard)
+        self._window = None if window is None else count("window", window, 1, MOST_ROWS)
         if map is not None and not callable(map):
             raise ArgumentTypeError(f"map must be a function of a batch, not {a_type(map)}.")
-        workers = count("workers", workers, 0)
-        self._mapper = None if map is None else Mapper(map, workers, max(1, self._depth))
-        self._position, self._placed_by = Position(), os.getpid()
-        self._worker_epochs: WorkerEpochs | None = None
+        self._map, self._processes = map, count("workers", workers, 0, MOST_WORKERS)
+        self._set_up(Position(), None)
+        self._open()  # a bad source is reported now
+
+    def _set_up(self, upcoming: Position, shown: Position | None) -> None:
+        """Makes what a pickle does not hold."""
+        self._next = upcoming
+        self._shown = shown and _Progress(shown, shown.stints[-1].batches if shown.stints else 0)
+        """What `state_dict` describes, if that is not the next pass."""
+        self._moves, self._moved_in = 0, 0
+        """How often the user has chosen a position, and in which process it is still to be used."""
+        self._opened: Any = None
+        self._counted: Reader | None = None
+        self._mapper = Mapper(self._processes, max(1, self._depth))
+        self._group: tuple[int, int] | None = None
+        self._worker_epochs: trainers.WorkerEpochs | None = None
         if (data := sys.modules.get("torch.utils.data")) is not None:
             data.IterableDataset.register(Loader)
-            self._worker_epochs = WorkerEpochs()
-        _ = self._epochs  # a bad source is reported now
+            self._worker_epochs = trainers.WorkerEpochs(upcoming)
+        trainers.adapt_to_keras(self)
 
-    @cached_property
-    def _epochs(self) -> Epochs:
-        step = _SHUFFLED_STEP if self._shuffle else self._size
-        return Epochs(self._source, self._recipe, step, refilled=self._crossing[1] is True)
+    def _open(self) -> Any:
+        if self._opened is None:
+            source = source_for(self._source, self._recipe, self._size, self._shuffle)
+            if source.once:
+                raise ArgumentTypeError(
+                    f"a Loader reads its source in one order again and again, and "
+                    f"{a_type(self._source)} does not allow that. Pass files, a table or a query, "
+                    "such as DuckDB's connection.sql(query). For a single pass, use "
+                    "dl.pipeline.batches."
+                )
+            self._opened = source
+        return self._opened
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_epochs"}
+    def _reader(self) -> Reader:
+        source = self._open()
+        if self._counted is None or self._counted.epoch != source.epoch():
+            self._counted = Reader(source, self._recipe, self._size)
+        return self._counted
+
+    def _ranks(self) -> tuple[int, int]:
+        """Asked anew each time, since a trainer may start its group after the loader was made."""
+        group = trainers.process_group() or self._group
+        if self._shard is None and group is not None:
+            raise ArgumentError(
+                f"this is one of {group[1]} ranks, which would all get the same batches. Give the "
+                'Loader shard="auto" to divide the rows, or shard=(0, 1) to give each all.'
+            )
+        is_auto = self._shard == "auto"
+        rank, world = (group or trainers.announced_group()) if is_auto else self._shard or (0, 1)
+        if world > 1:
+            self._refuse_second_sharding()
+        return rank, world
+
+    def _refuse_second_sharding(self) -> None:
+        if trainers.is_under_accelerate():
+            raise ArgumentError(
+                "this Loader would be sharded twice: by its shard=, and by the DataLoader that "
+                "Accelerate has prepared. Iterate over the Loader itself."
+            )
+        inner = self._source
+        if self._open().is_sharded() or (isinstance(inner, Loader) and inner._ranks()[1] > 1):
+            raise ArgumentError(
+                "this Loader would be sharded twice, since its source already gives each rank "
+                "other rows. Pass the whole source, or shard=(0, 1)."
+            )
+
+    def _stint(self) -> Stint:
+        return Stint(self._ranks()[1], self._size, self._drop_last)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same for every rank."""
-        return batch_count(self._epochs.rows // self._shard[1], self._size, self._drop_last)
+        return Deal(span(0, self._reader().rows), self._stint()).steps
 
-    def _window_rows(self) -> int | None:
-        return (self._window or self._epochs.window) if self._shuffle else None
+    @property
+    def sampler(self) -> Loader:
+        """The loader itself, for trainers that call `loader.sampler.set_epoch`."""
+        return self
 
-    def _own_workers(self) -> WorkerEpochs | None:
+    def _own_workers(self) -> trainers.WorkerEpochs | None:
         epochs = self._worker_epochs
         return epochs if epochs is not None and epochs.pid == os.getpid() else None
 
-    def _move_to(self, position: Position) -> None:
-        self._position, self._placed_by = position, os.getpid()
+    def _upcoming(self) -> Position:
+        """Where the next pass would begin."""
+        latest = workers.latest() if (workers := self._own_workers()) else None
+        return self._next if latest is None else Position(latest + 1)
+
+    def _set_next(self, position: Position) -> None:
+        self._next = position
         if workers := self._own_workers():
             workers.publish(position)
+
+    def _move_to(self, position: Position) -> None:
+        self._set_next(position)
+        self._shown, self._moves, self._moved_in = None, self._moves + 1, os.getpid()
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass this epoch. After `load_state_dict`, the state's own epoch still
         resumes where it stopped."""
-        if (epoch := count("epoch", epoch, 0)) > LAST_EPOCH:
-            raise ArgumentError(f"epoch must be at most {LAST_EPOCH}, not {epoch}.")
-        upcoming = self._upcoming()
+        epoch, upcoming = count("epoch", epoch, 0, LAST_EPOCH), self._upcoming()
+        if self._shard is not None:
+            self._ranks()  # Accelerate calls this on every rank, and may read on the first alone
         self._move_to(upcoming if upcoming.epoch == epoch else Position(epoch))
 
-    def _settings(self) -> dict[str, Any]:
-        worker = torch_worker()
-        return {
-            "source": self._epochs.identity,
-            "shard": list(self._shard),
-            "batch_size": self._size,
-            "drop_last": self._drop_last,
-            "shuffle": self._shuffle,
-            "seed": self._seed,
-            "window": self._window_rows(),
-            "worker": worker and [worker.id, worker.num_workers],
-        }
+    def _settled(self, position: Position, stint: Stint) -> Position:
+        """With all that its order depends on."""
+        reader = self._reader()
+        if self._shuffle and not position.stints:
+            window = self._window or reader.window()
+            position = position._replace(window=window, stride=reader.stride(window))
+        elif self._shuffle and position.window is None:  # from a pickle of version 1
+            position = position._replace(window=version_1.default_window(reader))
+        return position.continued(stint)
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON data that says how many batches of which `"epoch"` you have received."""
+        """JSON data that says how many batches of which `"epoch"` you have received. It is the
+        same on every rank."""
         if (workers := self._own_workers()) and workers.latest() is not None:
             raise ArgumentError(
                 "a DataLoader's workers have read this loader, so it cannot know which batches "
                 "you have received. Iterate over the loader itself, with map= and workers=. "
                 "Between epochs, call set_epoch() first."
             )
-        return to_state(self._position, self._settings())
+        position, reader = self._shown.now() if self._shown else self._next, self._reader()
+        # The group may be gone by now, so a position keeps the settings that it was reached with.
+        stint = position.stints[-1] if position.stints else Stint(1, self._size, self._drop_last)
+        worker = torch_worker()
+        return {
+            "version": states.VERSION,
+            **self._settled(position, stint).fields(),
+            "rows": reader.rows,
+            "source": dict(reader.identity()),
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+            "worker": worker and [worker.id, worker.num_workers],
+        }
+
+    def _is_same_source(self, state: Mapping[str, Any], version: int) -> bool:
+        reader = self._reader()
+        if version == 1:
+            return bool(states.field(state, "source", str) == version_1.identity(reader))
+        stored, own = states.field(state, "source", dict), reader.identity()
+        same = (states.field(stored, name, str) == own[name] for name in own if name in stored)
+        return states.field(state, "rows", int) == reader.rows and all(same)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass give the batches that had not been received."""
-        settings = self._settings()
-        if self._asked_window is None:  # an estimate, which another PyArrow might not repeat
-            del settings["window"]
-        position = from_state(state, settings, len(self))
-        if self._shuffle:
-            self._window = number_in(state, "window", 1, sys.maxsize)
+        """Makes the next pass give the rows that had not been received. The state may come from
+        any rank, and from a run with another number of ranks, batch size or set of columns."""
+        version = states.version_of(state)
+        settings: dict[str, Any] = {"shuffle": self._shuffle, "seed": self._seed}
+        stored = {name: states.field(state, name, type(value)) for name, value in settings.items()}
+        if self._window is not None and self._shuffle:
+            settings["window"] = self._window
+            stored["window"] = states.field(state, "window", int, type(None))
+        position = states.position_in(state, version, stored["shuffle"])
+        if (saver := states.worker_in(state)) is not None:  # which has counted for itself alone
+            worker = torch_worker()
+            stored["worker"], settings["worker"] = saver, worker and [worker.id, worker.num_workers]
+            for stint in position.stints[-1:]:
+                stored["batches of"], settings["batches of"] = stint[:3], self._stint()[:3]
+        differences = ["another source"] * (not self._is_same_source(state, version)) + [
+            f"{name}={brief(stored[name])}, where this loader has {name}={brief(value)}"
+            for name, value in settings.items()
+            if stored[name] != value
+        ]
+        if differences:
+            raise ArgumentError(
+                f"this state was saved with {', and with '.join(differences)}. It would resume at "
+                "other rows. Make the loader as it was, or begin a whole epoch with set_epoch()."
+            )
+        if position.stints:
+            Epoch(self._reader(), position, self._seed)  # which checks the counts
         self._move_to(position)
+        self._shown = _Progress(position, position.stints[-1].batches if position.stints else 0)
 
-    def _upcoming(self) -> Position:
-        """Where the next pass would begin."""
-        position, workers = self._position, self._own_workers()
-        if workers and (latest := workers.latest()) is not None:
-            return Position(latest + 1)
-        return Position(position.epoch + 1) if position.started else position
+    def _begin(self) -> Position:
+        position, worker, epochs = self._upcoming(), torch_worker(), self._worker_epochs
+        parent = multiprocessing.parent_process()
+        if worker is not None and epochs is not None and parent and epochs.pid == parent.pid:
+            position = epochs.begin(worker, position if self._moved_in == os.getpid() else None)
+        elif position is not self._next:
+            self._move_to(position)
+        self._moved_in = 0
+        return position
 
-    def _begin(self) -> tuple[Position, int]:
-        """The position of a new pass, and the batch at which it ends."""
-        position, worker, stop = self._upcoming(), torch_worker(), len(self)
+    def _pass(self) -> Generator[Any]:
+        """It begins with its first batch, since Lightning calls `iter` before `set_epoch`. It uses
+        its epoch up only when it is asked for a second: the first may be a mere look."""
+        (rank, world), request = self._ranks(), request_for(*self._crossing)
+        if world > 1 and request.framework.sharding and request.framework.sharding.spans_processes:
+            raise ArgumentError(
+                "each rank has rows of its own, and this sharding spans all processes. Leave it "
+                "out, and pass each batch to jax.make_array_from_process_local_data."
+            )
+        position = self._settled(self._begin(), self._stint())
+        epoch, worker = Epoch(self._reader(), position, self._seed), torch_worker()
+        start, stop = 0, epoch.steps
         if worker is not None:
-            epochs, parent = self._worker_epochs, multiprocessing.parent_process()
-            if epochs is not None and parent is not None and epochs.pid == parent.pid:
-                chosen = self._placed_by == os.getpid()
-                position = epochs.begin(worker, position if chosen else None)
             start, stop = (-(-stop * n // worker.num_workers) for n in (worker.id, worker.id + 1))
-            position.batches = max(position.batches, start)
-        elif workers := self._own_workers():
-            workers.publish(Position(position.epoch + 1))
-        self._position, self._placed_by, position.started = position, 0, True
-        return position, stop
+        start = max(start, position.stints[-1].batches)
+        batches = epoch.batches(rank, start, stop, request, self._depth, self._map, self._mapper)
+        if self._progress:
+            batches = with_progress(batches, stop, start)
+        progress, before, moves = _Progress(position, start), self._shown, self._moves
+        is_look = True
+
+        def move_on() -> None:
+            if self._moves == moves and self._next.epoch <= position.epoch:
+                self._set_next(Position(position.epoch + 1))
+
+        try:
+            with closing(batches):
+                for batch in batches:
+                    progress.batches += 1
+                    if self._moves == moves:
+                        self._shown = progress
+                    yield batch
+                    if is_look:
+                        is_look = False
+                        move_on()
+            move_on()
+            if self._moves == moves:
+                self._shown = _Progress(self._next)
+        finally:
+            if is_look and self._shown is progress and before is not None:
+                self._shown = before
 
     def __iter__(self) -> Generator[Any]:
-        target, copy, device, writable = self._crossing
-        request = request_for(target, copy, device, writable)
-        epochs, size, window = self._epochs, self._size, self._window_rows()
-        position, stop = self._begin()
-        order = Order(epochs.layout, self._shard, self._seed, position.epoch, window)
-        rows = position.batches * size, min(stop * size, epochs.rows // self._shard[1])
-        if (mapper := self._mapper) is None:
-            batches = inputs = epochs.batches(order, *rows, size, request, self._depth)
-        else:  # the function may write to its batch, as it could in a worker
-            private = request_for("numpy", copy or not mapper.workers or None, None, None)
-            inputs = epochs.batches(order, *rows, size, private, self._depth)
-            batches = mapper.map(inputs, request, again=True)
-        counted = _counted(batches, inputs, position)
-        return with_progress(counted, stop, position.batches) if self._progress else counted
+        self._ranks()
+        return self._pass()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (getattr(self, "_plain_type", type(self)),), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = {name: value for name, value in vars(self).items() if name not in _NOT_STORED}
+        stored |= {"_version": _PICKLE_VERSION, "_recipe": self._recipe.keywords()}
+        stored["_next"] = self._upcoming().fields()
+        stored["_shown"] = self._shown and self._shown.now().fields()
+        if trainers.is_spawning():  # a DataLoader's worker, which is in no group by itself
+            if self._shard is not None:
+                self._ranks()
+            stored["_inherited"] = trainers.process_group() or self._group, self._worker_epochs
+        return stored
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        stored = dict(stored if "_version" in stored else version_1.upgraded(stored))
+        if (version := stored.pop("_version")) != _PICKLE_VERSION:
+            raise MalformedError(
+                f"this Loader was pickled in format {brief(version)}, and this release reads "
+                f"formats up to {_PICKLE_VERSION}. Upgrade dlbridge."
+            )
+        inherited = stored.pop("_inherited", None)
+        vars(self).update(stored, _recipe=Recipe(**stored["_recipe"]))
+        upcoming, shown = (
+            stored[name] and Position.of(stored[name]) for name in ("_next", "_shown")
+        )
+        self._set_up(upcoming, shown)
+        if inherited is not None:
+            self._group, self._worker_epochs = inherited[0], inherited[1] or self._worker_epochs
 
 
-def _counted(batches: Generator[Any], inputs: Generator[Any], position: Position) -> Generator[Any]:
-    with closing(inputs), closing(batches):
-        for batch in batches:
-            position.batches += 1
-            yield batch
-    position.epoch, position.batches, position.started = position.epoch + 1, 0, False
+_NOT_STORED = {"_moves", "_moved_in", "_opened", "_counted", "_mapper", "_group", "_worker_epochs"}
+_NOT_STORED |= {"_round"}

@@ -96,6 +96,23 @@ def test_pipelines_give_batches_the_sharding_of_an_example(name):
     assert short["id"].tolist() == ["i", "j", "k"]
 
 
+def test_a_sharding_is_a_device():
+    sharding, x = spread(("a",)).sharding, np.arange(64, dtype=np.int32).reshape(8, 8)
+    for source in (x, jnp.asarray(x), spread(("b",), x)):
+        result = dl.to(source, "jax", device=sharding)
+        assert result.sharding == sharding
+        assert_array_equal(result, x)
+    for keywords in ({}, {"shuffle": True}, {"map": dict}):
+        loader = Loader({"x": x}, "jax", batch_size=4, device=sharding, **keywords)
+        assert [batch["x"].sharding for batch in loader] == [sharding] * 2
+    last = jax.devices()[3]
+    assert dl.to(x, "jax", device=jax.sharding.SingleDeviceSharding(last)).devices() == {last}
+    with pytest.raises(ValueError, match="unknown device"):
+        dl.to(x, "numpy", device=sharding)
+    with pytest.raises(ValueError, match="collate takes no sharding"):
+        dl.pipeline.collate("jax", device=sharding)
+
+
 def test_a_scalar_beside_sharded_arrays_is_replicated():
     example = spread(("a", "b"))
     batch = dl.to({"x": VALUES, "step": np.int32(7)}, example)

@@ -1,5 +1,7 @@
 """Other libraries' datasets, as sources of `batches` and `Loader`."""
 
+import itertools
+
 import awkward as ak
 import datasets
 import duckdb
@@ -139,3 +141,110 @@ def test_a_state_of_another_shuffle_is_refused():
     one, other = (Loader(hugging_face().shuffle(seed=n), batch_size=4) for n in (1, 2))
     with pytest.raises(ValueError, match="another source"):
         other.load_state_dict(one.state_dict())
+
+
+def numbers(count):
+    return datasets.Dataset.from_dict({"i": list(range(count))})
+
+
+def listed(stream):
+    return [i for batch in stream for i in batch["i"].tolist()]
+
+
+def test_a_saved_folder_gives_what_load_from_disk_gives(tmp_path):
+    numbers(9).save_to_disk(tmp_path, num_shards=3)
+    numbers(6).add_column("s", ["x"] * 6).with_format(columns=["i"]).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"i": row["i"] + 100})
+    assert len(list(tmp_path.glob("*.arrow"))) == 5
+    for source in (tmp_path, tmp_path / "*.arrow"):
+        assert listed(Loader(source, batch_size=4)) == list(range(6))
+    (tmp_path / "data-00000-of-00001.arrow").unlink()
+    with pytest.raises(OSError, match="data-00000-of-00001.arrow: No such file"):
+        Loader(tmp_path, batch_size=4)
+
+
+def test_saved_splits_are_never_mixed(tmp_path):
+    datasets.DatasetDict(seen=numbers(3), unseen=numbers(2)).save_to_disk(tmp_path / "all")
+    for source in (tmp_path, tmp_path / "all", tmp_path / "all/*/*.arrow"):
+        with pytest.raises(OSError, match="the splits 'seen', 'unseen'"):
+            Loader(source, batch_size=4)
+    assert listed(batches(tmp_path / "all/seen")) == [0, 1, 2]
+
+
+def test_a_transform_sees_one_batch_and_may_be_random():
+    def transform(batch):
+        noise = np.random.random((len(batch["i"]), 1 + max(batch["i"])))
+        return {"i": batch["i"], "noise": noise}
+
+    def loader():
+        return Loader(dataset, batch_size=4, shuffle=True)
+
+    dataset = numbers(11).with_transform(transform)
+    whole = list(loader())
+    for batch in (*whole, *batches(dataset, batch_size=4)):
+        assert batch["noise"].shape == (len(batch["i"]), 1 + batch["i"].max())
+    first, resumed = loader(), loader()
+    next(iter(first))
+    resumed.load_state_dict(first.state_dict())
+    assert [b["noise"].tolist() for b in resumed] == [b["noise"].tolist() for b in whole[1:]]
+    assert sorted(listed(whole)) == list(range(11))
+
+
+def generated(shards):
+    yield from ({"i": 8 * shard + n} for shard in shards for n in range(8))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: numbers(32).to_iterable_dataset(4),
+        lambda: datasets.IterableDataset.from_generator(
+            generated, gen_kwargs={"shards": [0, 1, 2, 3]}
+        ),
+        lambda: datasets.IterableDataset.from_generator(
+            generated, numbers(1).features, {"shards": [0, 1, 2, 3]}
+        ),
+    ],
+    ids=["arrow", "python", "python with features"],
+)
+def test_a_stream_keeps_its_epoch_and_its_state(make):
+    stream = make().shuffle(seed=1, buffer_size=8)
+    loader = Loader(stream, batch_size=5)
+    for epoch in (1, 2):
+        stream.set_epoch(epoch)
+        assert listed(batches(stream, batch_size=8)) == listed(loader) == [x["i"] for x in stream]
+
+    stream, resumed = make(), make()
+    assert listed(itertools.islice(batches(stream, batch_size=5), 2)) == list(range(10))
+    resumed.load_state_dict(stream.state_dict())
+    assert listed(batches(resumed, batch_size=5)) == list(range(10, 32))
+
+
+def test_a_stream_of_images_gives_their_bytes():
+    rows = [{"image": {"bytes": b"not decoded", "path": None}}]
+    features = datasets.Features(image=datasets.Image())
+    stream = datasets.IterableDataset.from_generator(lambda: iter(rows), features)
+    assert next(batches(stream, passthrough="image"))["image"].to_pylist() == [rows[0]["image"]]
+
+
+def test_a_stream_that_is_split_by_node_is_not_sharded_again():
+    from datasets.distributed import split_dataset_by_node
+
+    stream = split_dataset_by_node(numbers(8).to_iterable_dataset(2), 0, 2)
+    with pytest.raises(ValueError, match="sharded twice"):
+        len(Loader(stream, batch_size=2, shard=(0, 2)))
+
+
+def test_a_state_may_be_taken_while_a_query_runs():
+    loader = Loader(duckdb.sql("select range as i from range(300000)"), batch_size=50_000)
+    assert [loader.state_dict()["batches"] for _ in loader] == [1, 2, 3, 4, 5, 6]
+
+
+def test_large_chunks_are_shuffled_and_resumed_with_other_columns():
+    wide = zarr.create_array({}, shape=(900, 1000), dtype="f4", chunks=(300, 1000))
+    source = {"i": zarr.create_array({}, data=np.arange(900), chunks=(10,)), "wide": wide}
+    keywords = {"batch_size": 100, "shuffle": True, "window": 200}
+    first, resumed = Loader(source, **keywords), Loader(source, columns=["i"], **keywords)
+    seen = listed(itertools.islice(first, 3))
+    resumed.load_state_dict(first.state_dict())
+    assert sorted(seen + listed(resumed)) == list(range(900))

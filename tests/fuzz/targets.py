@@ -204,13 +204,19 @@ def loader_state(data):
     reader = Reader(data)
     loader = dl.pipeline.Loader(MEMORY[:9], batch_size=2, shuffle=True, prefetch=0)
     state = loader.state_dict() | {key: reader.integer() for key in ("epoch", "batches", "window")}
+    state |= {key: reader.pick([1, 2, reader.integer()]) for key in ("stride", "world", "order")}
+    state["earlier"] = reader.pick(
+        [[], [], [[2, 1, False, reader.integer()]], [reader.integers(4)]]
+    )
     state = {key: reader.or_odd(value) for key, value in state.items() if reader.byte() < 250}
     try:
         loader.load_state_dict(reader.or_odd(state))
     except dl.BridgeError:
         return False
     rest = [row for batch in loader for row in batch.tolist()]
-    assert len(set(rest)) == len(rest) == max(0, 9 - 2 * state["batches"])
+    assert len(set(rest)) == len(rest)
+    if state["world"] == 1 and not state["earlier"]:
+        assert len(rest) == max(0, 9 - 2 * state["batches"])
     return True
 
 

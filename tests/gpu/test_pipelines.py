@@ -38,7 +38,7 @@ def seen(library, arrays):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_batches(library, prefetch):
-    halves = ({"x": half} for half in np.split(ROWS.ravel(), 12))
+    halves = [{"x": half} for half in np.split(ROWS.ravel(), 12)]
     with dl.audit() as log:
         stream = batches(halves, batch_size=SIZE, prefetch=prefetch, **place(library))
         assert seen(library, (batch["x"] for batch in stream)) == [[n] for n in range(6)]
@@ -49,6 +49,26 @@ def test_batches_of_an_array_that_is_there_already(library):
     x = library.late(3)
     stream = batches(x, library.name, batch_size=SIZE // 2, copy=False)
     assert seen(library, stream) == [[3], [3]]
+
+
+def test_writing_to_a_batch_leaves_the_source_on_the_device_alone(library):
+    x = library.late(3)
+    for batch in Loader(x, library.name, batch_size=SIZE // 2):
+        with library.on_device():
+            batch += 1
+        assert seen(library, [batch]) == [[4]]
+    assert seen(library, [x]) == [[3]]
+
+
+def test_a_generator_may_refill_its_array_on_the_device(library):
+    def refilling(x):
+        for _ in range(4):
+            x += 1
+            yield x
+
+    with library.on_device():
+        found = list(batches(refilling(library.late(0)), library.name))
+    assert seen(library, found) == [[1], [2], [3], [4]]
 
 
 def test_a_loader_shuffles_and_resumes(library):

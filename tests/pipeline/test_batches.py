@@ -163,13 +163,21 @@ def test_parquet_reaches_jax_with_no_copy(tmp_path):
 
 def test_a_mapped_file_is_protected(tmp_path):
     path = SOURCES["arrow file"](tmp_path)
-    with dl.audit() as log:
+    with dl.audit(strict=True):
         next(batches(path, "torch", batch_size=4, writable=False))
-        assert not log.copies
-        next(batches(path, "torch", batch_size=4))["x"].add_(1)
-    assert {copy.reasons for copy in log.copies} == {("read_only",)}
+    assert next(batches(path, "torch", batch_size=4))["x"].add_(1).tolist() == (X[:4] + 1).tolist()
+    assert np.array_equal(joined(batches(path), "x"), X)
     assert not next(batches(path))["x"].flags.writeable
     assert next(batches(path, writable=True))["x"].flags.writeable
+
+
+def test_pytorch_gets_views_that_copy_when_they_are_written_to():
+    source = X.copy()
+    with dl.audit(strict=True):
+        batch = next(batches(source, "torch", batch_size=4))
+    assert dl.shares_memory(batch, source)
+    batch += 1
+    assert batch.tolist() == (X[:4] + 1).tolist() and np.array_equal(source, X)
 
 
 def test_an_array_on_disk_is_cut_into_batches_not_rows(tmp_path):
@@ -309,7 +317,7 @@ def test_nested_batches_keep_their_form():
     assert first.inputs["y"][0].tolist() == [0, 1, 2, 3] and first.names == list("abca")
     assert torch.equal(last.inputs["x"], torch.from_numpy(X[4:6]))
     (batch,) = batches([(X, "name", 3, np.float32(2))], "torch")
-    assert batch[0].data_ptr() == X.ctypes.data and batch[1:3] == ("name", 3) and batch[3] == 2
+    assert batch[0].tolist() == X.tolist() and batch[1:3] == ("name", 3) and batch[3] == 2
     (batch,) = batches(pa.table({"s": [{"a": 1}, None]}), batch_size=2, fill_null={"s.a": 0})
     assert batch["s"]["a"].tolist() == [1, 0]
 
@@ -323,14 +331,15 @@ def test_one_array_gives_arrays(source):
 
 @pytest.mark.parametrize("target", ["jax", "mlx"])
 @pytest.mark.parametrize("size", [None, 3, 11])
-def test_copy_true_is_safe_with_a_source_that_refills_its_array(target, size):
+@pytest.mark.parametrize("copy", [None, True])
+def test_a_source_may_refill_its_array(target, size, copy):
     def refilling():
         buffer = aligned(np.zeros(4), "int32")
         for start in range(0, 40, 4):
             buffer[:] = Y[start : start + 4]
             yield {"y": buffer}
 
-    found = list(batches(refilling(), target, batch_size=size, copy=True, prefetch=4))
+    found = list(batches(refilling(), target, batch_size=size, copy=copy, prefetch=4))
     assert np.array_equal(joined(found, "y"), Y)
 
 
@@ -346,13 +355,13 @@ def after_all_refills(make, values, **keywords):
             yield make(buffer)
         finished.set()
 
-    stream = batches(refilling(), copy=True, prefetch=9, **keywords)
+    stream = batches(refilling(), prefetch=9, **keywords)
     first = next(stream)
     assert finished.wait(60)
     return [first, *stream]
 
 
-def test_copy_true_is_safe_when_the_consumer_decides_otherwise_than_the_thread():
+def test_refilling_is_safe_when_the_consumer_decides_otherwise_than_the_thread():
     with jax_x64(), dl.audit() as log:
         found = after_all_refills(np.asarray, [1, 2], to="jax")
     assert [(x.dtype, x.tolist()) for x in found] == [("int64", [n, n]) for n in range(3)]
@@ -366,7 +375,7 @@ def test_copy_true_is_safe_when_the_consumer_decides_otherwise_than_the_thread()
 
 @pytest.mark.parametrize("size", [None, 3])
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy, pa.array])
-def test_copy_true_covers_passed_and_filled_columns(wrap, size):
+def test_passed_and_filled_columns_may_be_refilled(wrap, size):
     def make(buffer):
         return {"id": wrap(buffer), "v": pa.array(buffer, mask=np.array([True, False]))}
 
@@ -417,7 +426,7 @@ def test_the_sources_error_and_its_copies_reach_the_consumer():
         raise ZeroDivisionError("in the source")
 
     with dl.audit() as log:
-        stream = batches(failing())
+        stream = batches(failing(), copy=False)
         assert np.array_equal(next(stream), X)
     assert log.nbytes == X.nbytes
     with pytest.raises(ZeroDivisionError, match="in the source"):
@@ -443,6 +452,22 @@ def test_progress(capsys, tmp_path):
     assert "3/3" in capsys.readouterr().err
 
 
+class Samples(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(X)
+
+
+def holding_itself():
+    loop = {}
+    loop.update(again=loop, x=X)
+    return loop
+
+
+def test_a_dataset_that_gives_batches_says_so_through_a_dataloader():
+    found = batches(torch.utils.data.DataLoader(Samples(), batch_size=None), batch_size=100)
+    assert [len(batch) for batch in found] == [100, 60]
+
+
 @pytest.mark.parametrize(
     ("source", "keywords", "error", "message"),
     [
@@ -453,6 +478,13 @@ def test_progress(capsys, tmp_path):
         ("*.parquet", {}, FileNotFoundError, "no file matches"),
         (iter([__file__]), {}, TypeError, "Pass paths as a list"),
         ((Y, Y), {}, TypeError, "columns or batches"),
+        ([X, X + 1], {"batch_size": 2}, TypeError, "2 arrays of one length could hold columns"),
+        ([X, Y, Y], {"batch_size": 2}, TypeError, "3 arrays of one length could hold columns"),
+        (Samples(), {"batch_size": 2}, TypeError, "may give single samples"),
+        (holding_itself(), {}, ValueError, "holds itself"),
+        ([holding_itself()], {"batch_size": 1}, ValueError, "holds itself"),
+        (X, {"prefetch": 2**40}, ValueError, "prefetch must be at most 10,000"),
+        (X, {"pad_multiple": 8}, ValueError, "pad_multiple= needs pad="),
         ([1, 2], {"batch_size": 2}, ValueError, "a part of the source is a single int"),
         ({}, {"batch_size": 2}, TypeError, "found no array"),
         (X, {"to": 32}, TypeError, "batch_size=32"),

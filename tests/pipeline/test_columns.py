@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dlbridge as dl
@@ -141,6 +142,87 @@ def test_pandas_columns_of_arrays_and_of_mixed_numbers():
     assert batch["mixed"].tolist() == [1.5, 3]
 
 
+@every_form
+def test_one_float_dtype_leaves_wide_integers_alone(form):
+    source = form(
+        {"token": [50256, None], "pixel": np.uint8([255, 1]), "x": [0.5, 1], "c": ["a"] * 2}
+    )
+    keywords = {"fill_null": 0, "categories": {"c": ["a"]}, "dtype": "bfloat16"}
+    if form is pd.DataFrame:
+        source["token"] = source["token"].astype("Int64")
+    batch = next(batches(source, **keywords))
+    assert [x.dtype.name for x in batch.values()] == ["int64", "bfloat16", "bfloat16", "int64"]
+    assert batch["token"].tolist() == [50256, 0]
+    keywords |= {"dtype": {"m": "bfloat16"}, "stack": {"m": ["token"]}}
+    assert next(batches(source, **keywords))["m"].tolist() == [[50176], [0]]
+
+
+def test_padding_to_a_multiple():
+    source = pa.table({"t": [[1] * n for n in (1, 4, 5)]})
+    found = list(batches(source, batch_size=1, pad={"t": 0}, pad_multiple=4))
+    assert [(b["t"].shape[1], b["t_mask"].sum()) for b in found] == [(4, 1), (4, 4), (8, 5)]
+
+
+def test_a_chunk_of_empty_lists_is_padded():
+    frame = pd.DataFrame({"t": [[1, 2], [], []]})
+    for parts in ([frame[:1], frame[1:]], [frame[1:], frame[:1]]):
+        assert sorted(listed(parts, batch_size=3, pad={"t": 0})[0]["t"]) == [[0, 0], [0, 0], [1, 2]]
+
+
+def test_lists_of_dicts_in_pandas():
+    frame = pa.table({"e": [[], [{"a": 2}, {"a": 3}]]}).to_pandas()
+    assert next(batches(frame, pad={"e": 0}))["e"]["a"].tolist() == [[0, 0], [2, 3]]
+
+
+@pytest.mark.parametrize("form", [pa.table, pl.DataFrame])
+def test_lists_of_structs_are_lists_for_each_field(form):
+    event = {"wait": 3, "more": {"cost": 0.5}}
+    source = form({"e": [[event], [event, event], None], "y": [0, 1, 2]})[1:]
+    (batch,) = batches(source, pad={"e": -1}, fill_null={"e": 0}, dtype={"e.wait": "int8"})
+    assert list(batch) == ["e", "e_mask", "y"] and batch["e"]["wait"].dtype == np.int8
+    assert batch["e"]["more"]["cost"].tolist() == [[0.5, 0.5], [-1, -1]]
+    assert batch["e_mask"].tolist() == [[True, True], [False, False]]
+    (batch,) = batches(source[:1], ragged=["e"], columns=["e.wait"])
+    assert list(batch["e"]) == ["wait"] and batch["e"]["wait"].values.tolist() == [3, 3]
+    assert next(batches(source[:1]))["e"]["wait"].tolist() == [[3, 3]]
+
+
+def test_a_field_is_chosen_by_its_path(tmp_path):
+    table = pa.table({"f": [{"kind": "dense", "values": [1.0, 2.0]}], "f.g": [7], "y": [0]})
+    pq.write_table(table, tmp_path / "data")
+    for source in (table, tmp_path, pl.scan_parquet(tmp_path / "data")):
+        (batch,) = batches(source, columns=["f.values", "f.g"])
+        assert list(batch) == ["f", "f.g"] and list(batch["f"]) == ["values"]
+        assert batch["f"]["values"].tolist() == [[1, 2]]
+
+
+def test_a_dictionary_may_have_a_null_entry():
+    indices = pa.array([0, None, 1, 2], "int8")
+    words, numbers = (pa.DictionaryArray.from_arrays(indices, [x, None, x * 2]) for x in ("a", 4))
+    assert listed({"c": words}, categories={"c": ["aa", "a", None]}) == [{"c": [1, 2, 2, 0]}]
+    assert listed({"c": numbers}, dtype="int8", fill_null=-1) == [{"c": [4, -1, -1, 8]}]
+    chunks = pa.chunked_array([words, pa.DictionaryArray.from_arrays(indices[:1], ["b", None])])
+    assert listed({"c": chunks}, batch_size=5, passthrough="c") == [{"c": chunks.to_pylist()}]
+
+
+@pytest.mark.parametrize("kind", [pa.decimal128(10, 2), pa.decimal256(60, 30)])
+def test_decimals_become_the_nearest_float(kind):
+    prices = [Decimal(n) / 100 for n in range(-999, 999)]
+    assert next(batches(pa.array(prices, kind), dtype="f8")).tolist() == list(map(float, prices))
+
+
+def test_a_decimal_is_rounded_once_on_its_way_to_float32():
+    above_a_tie = pa.array([Decimal("16777217.000000000001")])
+    assert next(batches(above_a_tie, dtype="float32")).item() == 2**24 + 2
+
+
+def test_sparse_columns_of_pandas():
+    frame = pd.get_dummies(pd.DataFrame({"c": ["red", "blue", "red"]}), sparse=True)
+    frame["x"] = pd.arrays.SparseArray([np.nan, 1.5, np.nan])
+    (batch,) = dl.pipeline.Loader(frame, batch_size=3, stack={"m": list(frame)}, fill_null=0)
+    assert batch["m"].tolist() == [[0, 1, 0], [1, 0, 1.5], [0, 1, 0]]
+
+
 @pytest.mark.parametrize("form", [pa.table, pl.DataFrame, pd.DataFrame])
 @pytest.mark.parametrize("target", ["numpy", "torch"])
 def test_a_pickled_batch_costs_its_own_size(form, target):
@@ -160,6 +242,18 @@ def test_a_pickled_batch_costs_its_own_size(form, target):
         ({"a": [1]}, {"stack": ["a"]}, "must be a dict such as"),
         ({"a": [1], "x": [1]}, {"stack": {"x": ["a"]}}, "a second column 'x'"),
         ({"a": [2**53 + 1], "b": [0.5]}, {"stack": {"x": ["a", "b"]}}, "float64 would round"),
+        (
+            {"a": [2**24 + 1], "b": [0.5]},
+            {"stack": {"x": ["a", "b"]}, "dtype": "f4"},
+            "would round",
+        ),
+        (pa.table({"a": [257]}), {"stack": {"x": ["a"]}, "dtype": "bfloat16"}, "would round"),
+        (
+            {"a": [257, None]},
+            {"stack": {"x": ["a"]}, "dtype": "bfloat16", "fill_null": 0.5},
+            "round",
+        ),
+        ({"a": {"b": [1]}}, {"columns": ["a.c"]}, "names 'c'"),
         ({"a": [1]}, {"pad": {"a": 0}}, "not lists"),
         ({"a": [[1]]}, {"pad": {"a": 0.5}}, "pad=0.5 is no value of int64"),
         ({"a": [[1]], "a_mask": [1]}, {"pad": {"a": 0}}, "a second column 'a_mask'"),

@@ -1,8 +1,10 @@
 """Folders, globs and lists of files, as people have them."""
 
 import os
+import struct
 from pathlib import Path
 
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.dataset
@@ -173,3 +175,57 @@ def test_a_relative_path_outlasts_a_change_of_directory():
     loader = Loader("data", batch_size=1)
     os.chdir("data")
     assert [batch["n"].tolist() for batch in loader] == [[1]]
+
+
+def test_the_index_that_pandas_stores_is_no_column_unless_it_has_a_name():
+    frame = pd.DataFrame({"x": [1, 2, 3, 4]})
+    frame.to_parquet("0.parquet")
+    frame[frame.x != 2].to_parquet("1.parquet")
+    frame.set_axis(list("abcd"))[:1].to_parquet("2.parquet")
+    assert read(".") == {"x": [1, 2, 3, 4, 1, 3, 4, 1]}
+    assert read(pq.read_table("1.parquet")) == {"x": [1, 3, 4]}
+    assert read("1.parquet", columns=["__index_level_0__"]) == {"__index_level_0__": [0, 2, 3]}
+    frame.set_axis([5, 7, 8, 6]).rename_axis("id").to_parquet("3.parquet")
+    assert read("3.parquet")["id"] == [5, 7, 8, 6]
+
+
+def write_arrow(path, table, new=pa.ipc.new_stream, **options):
+    with new(path, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, 20)
+
+
+def test_a_stream_from_before_arrow_0_15():
+    write_arrow("a.arrows", pa.table({"x": range(50)}), use_legacy_format=True)
+    Path("notes.bin").write_bytes(b"\x08\0\0\0 is no schema")
+    assert read(".") == {"x": list(range(50))}
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+@pytest.mark.parametrize("keywords", [{}, {"shuffle": True, "window": 16}])
+def test_damaged_offsets_are_refused_before_they_are_followed(new, keywords):
+    write_arrow("a.arrow", pa.table({"n": range(60), "s": ["seven.."] * 60}), new)
+    data = bytearray(Path("a.arrow").read_bytes())
+    data[data.index(struct.pack("<3i", 70, 77, 84)) + 3] = 0x10
+    Path("a.arrow").write_bytes(data)
+    with pytest.raises(OSError, match="cannot read .*a.arrow"):
+        list(Loader(".", batch_size=16, passthrough="s", **keywords))
+    with pytest.raises(OSError, match="cannot read .*a.arrow"):
+        list(batches(".", passthrough="s"))
+
+
+@pytest.mark.parametrize(
+    "names", [("train/0", "test/0"), ("data/train-00000-of-00001", "data/test-00000-of-00001")]
+)
+def test_a_folder_of_splits_is_refused_with_their_names(names):
+    for number, name in enumerate(names):
+        write(f"all/{name}.parquet", n=[number])
+    with pytest.raises(OSError, match="holds the splits 'test', 'train'"):
+        read("all")
+    assert read(f"all/{names[0]}*") == {"n": [0]}
+    assert read([f"all/{name}.parquet" for name in names]) == {"n": [0, 1]}
+
+
+def test_words_that_only_look_like_splits():
+    for name in ("split=train/a", "split=test/a", "split=test/latest", "split=test/constraint"):
+        write(f"train/{name}.parquet", n=[1])
+    assert read("train", columns=["n"]) == {"n": [1] * 4}

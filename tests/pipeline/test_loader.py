@@ -1,12 +1,11 @@
+import errno
 import gc
 import itertools
 import json
 import os
 import pickle
-import sys
-from pathlib import Path
+import tempfile
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -14,19 +13,18 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import dlbridge as dl
 from dlbridge.pipeline import Loader
-from tests.support.processes import is_running
+from tests.support import run_python
 
-cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a worker need not import pytest
 pytestmark = [
     pytest.mark.usefixtures("no_leaks"),
     pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create"),
 ]
 ROWS = 1003
-STORED = json.loads(Path(__file__).with_name("state_1.json").read_text())
 
 
 def table(rows=ROWS):
@@ -69,10 +67,11 @@ def test_ranks_take_equal_steps_and_resume_exactly(make, shuffle, window, folder
         return Loader(make(folder), batch_size=64, shuffle=shuffle, window=window, shard=(rank, 3))
 
     epochs = [list(loader(rank)) for rank in range(3)]
-    assert [[len(batch["id"]) for batch in epoch] for epoch in epochs] == [[64] * 5 + [14]] * 3
+    sizes = [[len(batch["id"]) for batch in epoch] for epoch in epochs]
+    assert sizes == [[64] * 5 + [last] for last in (15, 14, 14)]
     assert all((batch["id"] == batch["x"].T).all() for batch in epochs[1])
     found = rows(itertools.chain(*epochs))
-    assert len(set(found)) == ROWS - 1 and (found == sorted(found)) != shuffle
+    assert sorted(found) == list(range(ROWS)) and (found == sorted(found)) != shuffle
 
     first, resumed = loader(1), loader(1)
     assert len(first) == 6 and ids(itertools.islice(first, 2)) == ids(epochs[1][:2])
@@ -103,10 +102,35 @@ def test_data_that_fits_in_the_window_is_permuted_whole_however_it_is_stored(fol
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.1
 
 
-def test_a_small_window_mixes_row_groups_that_are_larger_than_it(tmp_path):
-    pq.write_table(table(8000), tmp_path / "data", row_group_size=1000)
-    for batch in Loader(tmp_path, batch_size=200, shuffle=True, window=200):
-        assert len(set(batch["id"] // 1000)) == 8
+def in_arrow(new, **options):
+    def write(data, path, row_group_size):
+        with new(str(path), data.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write_table(data, row_group_size)
+
+    return write
+
+
+@pytest.mark.parametrize("group", [20, 1000, 12_800])
+@pytest.mark.parametrize(
+    "write",
+    [
+        pq.write_table,
+        in_arrow(pa.ipc.new_stream),
+        in_arrow(pa.ipc.new_file),
+        in_arrow(pa.ipc.new_stream, compression="zstd"),
+    ],
+)
+def test_each_window_draws_from_all_over_the_data(write, group, tmp_path):
+    write(table(12_800), tmp_path / "data", row_group_size=group)
+    found = ids(Loader(tmp_path, batch_size=1280, shuffle=True, window=1280))
+    assert sorted(itertools.chain(*found)) == list(range(12_800))
+    assert [len({row // 200 for row in window}) for window in found] == [64] * 10
+
+
+def test_a_step_has_the_same_rows_for_any_number_of_ranks(folder):
+    whole = ids(Loader(folder, batch_size=60, shuffle=True))
+    ranks = [ids(Loader(folder, batch_size=20, shuffle=True, shard=(n, 3))) for n in range(3)]
+    assert [list(itertools.chain(*step)) for step in zip(*ranks, strict=True)] == whole
 
 
 def test_a_rank_gets_other_rows_each_epoch_even_from_one_row_group(tmp_path):
@@ -115,21 +139,63 @@ def test_a_rank_gets_other_rows_each_epoch_even_from_one_row_group(tmp_path):
     assert len({frozenset(rows(loader)) for _ in range(3)}) == 3
 
 
-def test_a_rank_and_a_resumed_epoch_read_only_their_part(tmp_path, monkeypatch):
-    pq.write_table(table(4000), tmp_path / "data", row_group_size=50)
-    opened, iter_batches = [], pq.ParquetFile.iter_batches
+@pytest.fixture
+def opened(monkeypatch):
+    """The row groups that are decoded."""
+    found, iter_batches = [], pq.ParquetFile.iter_batches
 
-    def counted(self, size, groups, columns):
-        opened.extend(groups)
-        return iter_batches(self, size, groups, columns)
+    def counted(self, size, groups, *arguments, **keywords):
+        found.extend(groups)
+        return iter_batches(self, size, groups, *arguments, **keywords)
 
-    loader = Loader(tmp_path, batch_size=10, shuffle=True, window=100, shard=(1, 2))
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", counted)
+    return found
+
+
+def test_a_rank_and_a_resumed_epoch_read_only_their_part(tmp_path, opened):
+    pq.write_table(table(2560), tmp_path / "data", row_group_size=5)
+    loader = Loader(tmp_path, batch_size=64, shuffle=True, window=640, shard=(1, 2))
     epoch = ids(loader)
-    assert sorted(opened) == sorted({row // 50 for batch in epoch for row in batch})
+    assert sorted(opened) == sorted({row // 5 for batch in epoch for row in batch})
     opened.clear()
-    loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batches": 195})
-    assert ids(loader) == epoch[195:] and len(opened) == 8
+    loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batches": 15, "world": 2})
+    assert ids(loader) == epoch[15:] and len(opened) == 128
+
+
+@pytest.mark.parametrize(("groups", "most"), [(1, 1), (40, 1), (200, 1.7)])
+def test_large_groups_are_not_decoded_again_for_each_window(groups, most, tmp_path, opened):
+    pq.write_table(table(20_000), tmp_path / "data", row_group_size=20_000 // groups)
+    before = len(os.listdir("/proc/self/fd"))
+    assert len(rows(Loader(tmp_path, batch_size=500, shuffle=True, window=500))) == 20_000
+    assert len(opened) <= most * groups and len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_files_that_fit_are_decoded_once_for_all_epochs(folder, opened):
+    loader = Loader(folder, batch_size=500, shuffle=True)
+    first, count = rows(loader), len(opened)
+    assert rows(loader) != first and len(opened) == count
+
+
+def test_no_room_for_decoded_groups(tmp_path, monkeypatch):
+    def full(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    pq.write_table(table(), tmp_path / "data")
+    monkeypatch.setattr(tempfile, "TemporaryFile", full)
+    with pytest.raises(OSError, match="No space left.*TMPDIR"):
+        list(Loader(tmp_path, batch_size=9, shuffle=True, window=50))
+
+
+def test_memory_follows_the_window_for_strings_that_repeat(tmp_path):
+    prompts = pa.DictionaryArray.from_arrays(np.zeros(8000, "i4"), ["x" * 8000])
+    pq.write_table(pa.table({"prompt": prompts}), tmp_path / "data", store_schema=False)
+    code = f"""
+    import pyarrow as pa
+    keywords = dict(batch_size=64, shuffle=True, window=256, passthrough="prompt")
+    next(iter(dl.pipeline.Loader({str(tmp_path)!r}, **keywords)))
+    print(pa.default_memory_pool().max_memory())
+    """
+    assert int(run_python(code)) < 16 * 2**20
 
 
 def test_memory_does_not_grow_with_the_data(tmp_path):
@@ -139,13 +205,12 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
         with pq.ParquetWriter(tmp_path / "data", part.schema, use_dictionary=False) as writer:
             for _ in range(repeats):
                 writer.write_table(part)
-        loader = Loader(tmp_path, batch_size=512, shuffle=True, window=4096, prefetch=0)
+        loader = Loader(tmp_path, batch_size=512, shuffle=True, window=8192, prefetch=0)
         return max(pa.total_allocated_bytes() + dl.memory_stats().owned_bytes for _ in loader)
 
     gc.collect()
     before = pa.total_allocated_bytes() + dl.memory_stats().owned_bytes
-    # With fewer row groups, the most that may be open at once would never be.
-    assert peak(1000) - before < 1.2 * (peak(100) - before)
+    assert peak(200) - before < 1.2 * (peak(20) - before)
 
 
 def test_a_scanner_that_allows_one_pass_is_refused_by_name():
@@ -155,19 +220,21 @@ def test_a_scanner_that_allows_one_pass_is_refused_by_name():
         list(Loader(scanner, batch_size=2))
 
 
-def test_the_default_window_is_32_mib():
-    rows_of_1_mib = np.broadcast_to(np.uint8(0), (100, 2**20))
-    assert Loader(rows_of_1_mib, batch_size=2, shuffle=True).state_dict()["window"] == 32
+@pytest.mark.parametrize(("count", "window"), [(512, 512), (513, 256)])
+def test_up_to_512_mib_are_permuted_as_a_whole(count, window):
+    rows_of_1_mib = np.broadcast_to(np.uint8(0), (count, 2**20))
+    assert Loader(rows_of_1_mib, batch_size=2, shuffle=True).state_dict()["window"] == window
 
 
-def test_every_kind_of_column_is_shuffled_alike():
+def test_every_kind_of_column_is_shuffled_alike(tmp_path):
     numbers = range(40)
     frame = pd.DataFrame({"id": numbers, "name": [f"n{n}" for n in numbers]})
     frame["tokens"] = [[n] * (n % 3) for n in numbers]
     frame["city"] = [("Lima", "Oslo")[n % 2] for n in numbers]
     keywords = {"pad": {"tokens": -1}, "categories": {"city": ["Lima", "Oslo"]}}
     keywords |= {"stack": {"x": ["id", "city"]}, "passthrough": "name"}
-    for source in (frame, pl.from_pandas(frame)):
+    frame.to_parquet(tmp_path / "data")
+    for source in (frame, pl.from_pandas(frame), tmp_path, [frame]):
         for batch in Loader(source, batch_size=7, shuffle=True, window=16, **keywords):
             row = batch["x"][:, 0]
             assert list(map(str, batch["name"])) == [f"n{n}" for n in row]
@@ -175,7 +242,7 @@ def test_every_kind_of_column_is_shuffled_alike():
             assert batch["tokens"][batch["tokens_mask"]].tolist() == row.repeat(row % 3).tolist()
 
 
-def test_a_source_that_refills_its_array_is_shuffled_with_copy_true():
+def test_a_source_that_refills_its_array_is_shuffled():
     class Refilling:
         def __iter__(self):
             buffer = np.zeros(4, int)
@@ -183,131 +250,141 @@ def test_a_source_that_refills_its_array_is_shuffled_with_copy_true():
                 buffer[:] = range(start, start + 4)
                 yield {"id": buffer}
 
-    found = rows(Loader(Refilling(), batch_size=3, shuffle=True, window=14, copy=True))
+    found = rows(Loader(Refilling(), batch_size=3, shuffle=True, window=14))
     assert sorted(found) == list(range(40))
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_few_rows(shuffle):
-    for source, shard in ((table(0), None), (table(2), (2, 3))):
-        loader = Loader(source, batch_size=4, shuffle=shuffle, shard=shard)
+@pytest.mark.parametrize(
+    ("count", "size", "sizes"),
+    [
+        (0, 4, [[], [], []]),
+        (2, 4, [[1], [1], [0]]),
+        (13, 4, [[4, 1], [3, 1], [3, 1]]),
+        (7, 1, [[1, 2], [1, 1], [1, 1]]),
+    ],
+)
+def test_the_last_batches_differ_so_that_the_steps_do_not(count, size, sizes, shuffle):
+    ranks = [Loader(table(count), batch_size=size, shuffle=shuffle, shard=(n, 3)) for n in range(3)]
+    for loader, expected in zip(ranks, sizes, strict=True):
         loader.load_state_dict(loader.state_dict())
-        assert len(loader) == 0 and list(loader) == []
+        assert [batch["x"].shape for batch in loader] == [(rows, 2) for rows in expected]
+        assert len(loader) == len(expected)
 
 
-def test_positions_at_the_ends_of_an_epoch():
-    def position(loader):
-        return [loader.state_dict()[key] for key in ("epoch", "batches")]
-
-    loader = Loader(table(8), batch_size=4, shuffle=True)
-    states = [loader.state_dict() for _ in loader]
-    assert [state["batches"] for state in states] == [1, 2] and position(loader) == [1, 0]
-    next(iter(loader))
-    assert position(loader) == [1, 1]
-    iter(loader)
-    assert position(loader) == [2, 0]
-    for epoch, state, length in ((0, 0, 1), (0, 1, 0), (5, 0, 2)):
-        loader.load_state_dict(states[state])
-        loader.set_epoch(epoch)
-        assert len(ids(loader)) == length and position(loader) == [epoch + 1, 0]
+WRITABLE_SOURCES = {
+    "arrays": lambda _: {"id": np.arange(ROWS)},
+    "tensors": lambda _: {"id": torch.arange(ROWS)},
+    "table": lambda _: table(),
+    "pandas": lambda _: table().to_pandas(),
+    "list": lambda _: [{"id": np.arange(ROWS)}],
+    "files": lambda folder: folder,
+}
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda stored: stored["source"])
-def test_a_stored_state_resumes_at_the_same_rows(stored):
-    path = Path(__file__).with_name("state_1.parquet")
-    source = path if stored["source"] == "file" else {"id": np.arange(100)}
-    loader = Loader(source, batch_size=8, shuffle=True, seed=7, shard=(1, 2))
-    loader.load_state_dict(stored["state"])
-    assert ids(loader) == stored["rest"]
+@pytest.mark.parametrize("make", WRITABLE_SOURCES.values(), ids=WRITABLE_SOURCES)
+@pytest.mark.parametrize("target", ["numpy", "torch"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_batch_is_the_callers_own(make, target, shuffle, folder):
+    source = make(folder)
+    loader = Loader(source, target, batch_size=100, shuffle=shuffle)
+    for batch in itertools.chain(loader, dl.pipeline.batches(source, "torch")):
+        batch["id"][:] = 0
+    assert sorted(rows(loader)) == list(range(ROWS))
 
 
+def test_passed_columns_are_the_callers_own_too():
+    cells = [[1], [2]]
+    source = {"a": np.arange(2), "b": cells, "c": pd.Series(cells), "d": torch.ones(2, 1)}
+    for size in (2, None):
+        (batch,) = dl.pipeline.batches(source, batch_size=size, passthrough=list(source))
+        batch["a"][0] = batch["b"][0][0] = batch["c"][1][0] = batch["d"][0][0] = 9
+    assert cells == [[1], [2]] and source["a"][0] == 0 and source["d"][0] == 1
+
+
+def test_copy_false_gives_views():
+    source = np.arange(4)
+    assert np.shares_memory(next(iter(Loader(source, batch_size=2, copy=False))), source)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"shuffle": True}, {"drop_last": True}])
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        ({"source": table(ROWS - 1)}, "another source"),
-        ({"source": table().take(list(range(ROWS))[::-1])}, "another source"),
-        ({"shard": (1, 2)}, r"shard=\[0, 1\], where this loader has shard=\[1, 2\]"),
-        ({"batch_size": 5}, "batch_size=4, where this loader has batch_size=5"),
-        ({"seed": 1, "drop_last": True}, "drop_last=False.*seed=0"),
-        ({"shuffle": False}, "shuffle=True"),
-        ({"window": 9}, "window="),
+        lambda parts: parts.append({"id": np.arange(5)}),
+        lambda parts: parts.insert(0, parts.pop(7)),
+        lambda parts: parts.pop(),
     ],
 )
-def test_a_state_of_another_loader_is_refused_by_name(change, message):
-    keywords = {"source": table(), "batch_size": 4, "shuffle": True}
-    with pytest.raises(ValueError, match=message):
-        Loader(**keywords | change).load_state_dict(Loader(**keywords).state_dict())
-
-
-def test_files_may_move_but_not_change(tmp_path):
-    pq.write_table(table(), tmp_path / "a")
-    state = Loader(tmp_path, batch_size=4).state_dict()
-    (tmp_path / "a").rename(tmp_path / "b")
-    loader = Loader(tmp_path, batch_size=4)
-    loader.load_state_dict(state)
-    pq.write_table(table(2 * ROWS)[ROWS:], tmp_path / "b")
-    with pytest.raises(ValueError, match="another source"):
-        Loader(tmp_path, batch_size=4).load_state_dict(state)
-    pq.write_table(table(9), tmp_path / "b")
-    with pytest.raises(OSError, match="had 1,003 rows.*now has fewer"):
+def test_a_list_that_changes_is_an_error(change, keywords):
+    parts = [{"id": part} for part in np.array_split(np.arange(5001), 9)]
+    loader = Loader(parts, batch_size=50, **keywords)
+    list(loader)
+    change(parts)
+    with pytest.raises(OSError, match="had 5,001 rows|another order"):
         list(loader)
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (json.dumps, "not a str"),
-        (lambda state: {}, "has no 'version'"),
-        (lambda state: state | {"version": 2}, "version 2.*Upgrade"),
-        (lambda state: state | {"batches": 4}, "'batches' is 4, and must be from 0 to 3"),
-        (lambda state: state | {"epoch": "1"}, "'epoch' is '1'"),
-        (lambda state: state | {"shard": np.arange(2)}, "'shard' is array"),
-    ],
-)
-def test_a_damaged_state(damage, message):
-    loader = Loader(table(9), batch_size=4)
-    with pytest.raises(dl.BridgeError, match=message):
-        loader.load_state_dict(damage(loader.state_dict()))
+def test_arrays_that_grow_are_an_error():
+    source = {"id": np.arange(4)}
+    loader = Loader(source, batch_size=2)
+    assert len(loader) == 2
+    source["id"] = np.arange(6)
+    with pytest.raises(OSError, match="had 4 rows, and has got more"):
+        next(iter(loader))
 
 
-def decode(batch):
-    batch["id"] += 1
-    sizes = np.array([len(blob.as_py()) for blob in batch["blob"]])
-    return {"id": batch["id"], "size": sizes, "n": batch["n"], "pid": os.getpid()}
+def test_a_query_must_have_one_order():
+    query = pl.LazyFrame({"id": np.arange(2000) % 1000}).group_by("id").len()
+    with pytest.raises(OSError, match="another order.*Sort a query"):
+        next(iter(Loader(query, batch_size=50, shard=(0, 2))))
+    assert rows(Loader(query.sort("id"), batch_size=50, shard=(0, 2))) == list(range(500))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_map_takes_and_returns_passed_columns_in_workers_that_outlive_epochs(workers):
-    source = {"id": np.arange(20), "n": pa.array(range(20))}
-    source["blob"] = pa.array([bytes(5000 * n) for n in range(20)])
-    keywords = {"batch_size": 3, "passthrough": ["blob", "n"], "map": decode, "workers": workers}
-    loader = Loader(source, "torch", **keywords)
-    first = list(loader)
-    assert rows(first) == list(range(1, 21)) and source["id"].tolist() == list(range(20))
-    assert first[1]["size"].tolist() == [15000, 20000, 25000]
-    assert first[1]["n"].to_pylist() == [3, 4, 5]
-    for _ in loader:
-        break
-    assert loader.state_dict()["batches"] == 1
-    again = list(loader)
-    pids = {batch["pid"] for batch in first + again}
-    assert ids(again) == ids(first) and len(pids) == max(1, workers)
-    del loader
-    assert not any(map(is_running, pids - {os.getpid()}))
+@pytest.mark.parametrize("form", [str, ds.dataset])
+def test_a_file_that_is_replaced_is_an_error(form, tmp_path):
+    pq.write_table(table(), tmp_path / "a", row_group_size=100)
+    batches = iter(Loader(form(tmp_path), batch_size=100, prefetch=0))
+    next(batches)
+    pq.write_table(table()[::-1], tmp_path / ".new", row_group_size=100)
+    (tmp_path / ".new").replace(tmp_path / "a")
+    with pytest.raises(OSError, match="a has changed"):
+        list(batches)
 
 
-def test_an_error_in_map_does_not_spoil_the_next_epoch(tmp_path):
-    def once(batch):
-        if batch[0] == 2 and not (tmp_path / "failed").exists():
-            (tmp_path / "failed").touch()
-            raise KeyError("first time")
-        return batch
+def test_a_loader_may_lie_inside_the_source_of_another():
+    inner = Loader(table(), batch_size=10)
 
-    loader = Loader(np.arange(6), batch_size=2, map=once, workers=1)
-    with pytest.raises(KeyError, match="first time"):
-        list(loader)
-    loader.load_state_dict(loader.state_dict())
-    assert [batch.tolist() for batch in loader] == [[2, 3], [4, 5]]
+    class Converted:
+        def __iter__(self):
+            return dl.pipeline.batches(inner, dtype="float64")
+
+    assert rows(Loader(Converted(), batch_size=20)) == list(range(ROWS))
+    with pytest.raises(ValueError, match="sharded twice"):
+        len(Loader(Loader(table(), batch_size=9, shard=(0, 2)), batch_size=9, shard=(0, 2)))
+
+
+def test_a_dataloader_with_a_distributed_sampler_is_not_sharded_again():
+    samples = list(np.ones((8, 2)))
+    source = DataLoader(samples, 2, sampler=torch.utils.data.DistributedSampler(samples, 2, 0))
+    with pytest.raises(ValueError, match="sharded twice"):
+        iter(Loader(source, batch_size=2, shard=(0, 2)))
+    assert len(Loader(source, batch_size=2, shard=(0, 1))) == 2
+
+
+def test_large_groups_are_decoded_side_by_side_in_their_order(tmp_path):
+    data = table(600).append_column("wide", dl.to(np.zeros((600, 3000), "f4"), "pyarrow"))
+    pq.write_table(data, tmp_path / "data", row_group_size=100)
+    found = [rows(Loader(tmp_path, batch_size=64, shuffle=True, prefetch=n)) for n in (0, 2)]
+    assert found[0] == found[1] == rows(Loader(table(600), batch_size=64, shuffle=True))
+
+
+def test_auto_follows_a_launcher_before_its_group_has_started(monkeypatch):
+    loader = Loader(table(8), batch_size=4, shard="auto")
+    assert rows(loader) == list(range(8))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert rows(loader) == [4, 5, 6, 7]
 
 
 class Wrapped(IterableDataset):
@@ -335,7 +412,7 @@ def test_a_dataloaders_workers_divide_each_epoch(wrap, options, folder):
         assert sorted(ids(theirs)) == sorted(ids(ours))
     with pytest.raises(ValueError, match="DataLoader's workers have read"):
         inner.state_dict()
-    next(iter(ours))
+    list(itertools.islice(ours, 2))
     state = ours.state_dict()
     for loader in (inner, ours):
         loader.load_state_dict(state)
@@ -364,6 +441,8 @@ def test_progress(capsys):
         ({"shard": 1}, TypeError, r"a pair \(rank, world\)"),
         ({"shard": (2, 2)}, ValueError, "rank below world"),
         ({"batch_size": None}, TypeError, "batch_size must be an integer"),
+        ({"shard": "all"}, TypeError, "'auto' or a pair"),
+        ({"prefetch": 10**5000}, ValueError, "at most 10,000, not a huge number"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
         ({"map": "decode"}, TypeError, "map must be a function"),
     ],

@@ -251,22 +251,22 @@ def work(n):
         ctypes.PyDLL(None).pause()  # holds the GIL
     return os.getpid(), dl.pipeline.empty(1000)
 
-if sys.argv[1] == "SIGINT":  # this run does without cloudpickle
-    sys.modules["cloudpickle"] = None
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    for pid, _ in dl.pipeline.parallel_map(work, range(9), workers=1):
-        print(pid, flush=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for pid, _ in dl.pipeline.parallel_map(work, range(9), workers=1):
+    if not os.fork():  # it lives until the test closes its input
+        os._exit(len(os.read(0, 1)))
+    print(pid, flush=True)
 """
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
-def test_no_worker_outlives_the_parent(ending, tmp_path):
+def test_no_worker_outlives_the_parent_even_if_its_fork_does(ending, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     named = set(os.listdir("/dev/shm"))
-    command = [sys.executable, "-u", tmp_path / "train.py", ending.name]
+    command = [sys.executable, "-u", tmp_path / "train.py"]
     with subprocess.Popen(
         command,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         text=True,
@@ -275,7 +275,7 @@ def test_no_worker_outlives_the_parent(ending, tmp_path):
         worker = int(said.replace("busy", ""))
         assert is_running(worker)
         parent.send_signal(ending)
-    assert eventually(lambda: not is_running(worker))
+        assert eventually(lambda: not is_running(worker))
     assert not [name for name in set(os.listdir("/dev/shm")) - named if "dlbridge" in name]
 
 

@@ -293,5 +293,6 @@ def dataloader_workers():
     list(ours), list(inner)
     options["multiprocessing_context"] = "spawn"
     (batch,) = DataLoader(inner, collate_fn=dl.share, **options)
-    assert dl.to(batch, "numpy").tolist() == next(iter(ours)).tolist()
+    (expected,) = ours
+    assert dl.to(batch, "numpy").tolist() == expected.tolist()
     assert next(iter(inner)).tolist() == next(iter(ours)).tolist()

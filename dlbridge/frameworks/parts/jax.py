@@ -48,6 +48,7 @@ def describe(sharding: Any) -> Sharding:
             shape, _fitted(sharding, shape), shards
         ),
         partial(_is_spread, sharding),
+        not sharding.is_fully_addressable,
     )
 
 

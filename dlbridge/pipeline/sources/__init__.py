@@ -1,0 +1,1 @@
+"""What rows are read from: files, tables, arrays, other libraries' datasets and iterables."""
