@@ -24,6 +24,8 @@ from typing import Any
 
 import numpy as np
 
+from dlbridge._capsule import Tensor, to
+
 Items = dict[Any, Any]
 
 SMALL = 64 << 10
@@ -365,6 +367,18 @@ class _Opaque(Value):
             return True
 
 
+class _Tensor(_Opaque):
+    """One on a GPU cannot be pickled."""
+
+    def copy(self, x: Any, saved: Any, blocks: dict[int, Any] | None) -> Any:
+        return to(x, "dlbridge", copy=True) if type(x) is Tensor else copy.deepcopy(x)
+
+    def differs(self, made: Any, x: Any, saved: Any) -> bool:
+        if type(x) is Tensor:
+            made, x = (to(each, "dlbridge", device="cpu", copy=True) for each in (made, x))
+        return super().differs(made, x, saved)
+
+
 OPAQUE, _BULK = _Opaque(), _Bulk()
 _KNOWN: dict[type, Holder | Value | None] = {
     **dict.fromkeys([str, bytes, int, float, complex, enum.Enum, np.generic, np.dtype, Shared]),
@@ -389,6 +403,7 @@ _KNOWN: dict[type, Holder | Value | None] = {
     type: CLASS,
     types.ModuleType: MODULE,
     np.ndarray: _Array(),
+    Tensor: _Tensor(),
     np.random.Generator: Generator(
         lambda x: x.bit_generator.state,
         lambda x, state: setattr(x.bit_generator, "state", state),
