@@ -37,6 +37,9 @@ class Dispatcher(Shared):
         self._known: dict[Any, tuple[str, Signature]] = {}
         self._made = 0
         is_plain_numpy = options.callee.name == "numpy" and options.form is None
+        states_form = options.form is not None and options.callee.name not in DIFFERENTIATING
+        self._keeps_whole = None if states_form else options.callee.name
+        """The framework whose sparse arrays reach the function as they are."""
         self._is_stranger = strangers.Test(options.callee.name, is_plain_numpy)
 
     def __call__(self, function: Any, args: Any, kwargs: Any, untraced: Any = None) -> Any:
@@ -50,10 +53,10 @@ class Dispatcher(Shared):
                 return True
             return array_framework(x)
 
-        flat = flatten((args, kwargs), is_array, self.options.callee.name)
+        flat = flatten((args, kwargs), is_array, self._keeps_whole)
         if met:
             (args, kwargs), home = strangers.without_strangers((args, kwargs), self._is_stranger)
-            flat = flatten((args, kwargs), array_framework, self.options.callee.name)
+            flat = flatten((args, kwargs), array_framework, self._keeps_whole)
             results = self._dispatch(function, args, kwargs, flat, untraced)
             return results if home is None else strangers.sent_to(results, home)
         return self._dispatch(function, args, kwargs, flat, untraced)
@@ -65,7 +68,7 @@ class Dispatcher(Shared):
             return untraced(self, function, args, kwargs)
         from dlbridge.gradients.sparse import split
 
-        parts = split((args, kwargs), array_framework, self.options.callee.name)
+        parts = split((args, kwargs), array_framework, self._keeps_whole)
         return self._call(function, *parts, True)
 
     def _call(self, function: Any, leaves: list[Any], structure: Structure, has_parts: bool) -> Any:
@@ -121,7 +124,7 @@ class Dispatcher(Shared):
             return self._known[key]
         except KeyError:
             pass
-        except TypeError:  # a static value that cannot be hashed
+        except (TypeError, ValueError):  # a static value that cannot be hashed
             key = None
         caller = _caller_among(names, self.options.callee.name)
         self._made += 1

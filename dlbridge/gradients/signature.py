@@ -256,6 +256,8 @@ class Signature(Shared):
             return self._infer(constants, operands)
         now.changes = not now.is_tentative  # it is not tried, so nothing is known
         if callable(declared):
+            if (form := self.options.form) is not None:
+                operands = [x._replace(dtype=form.cast_for(x) or x.dtype) for x in operands]
             args, kwargs = self.arguments(now.subject, constants, operands)
             declared = declared(*args, **kwargs)
         leaves, structure = self._flat_results(declared, looks_like_array)

@@ -5,15 +5,18 @@ They are passed as NumPy's, and so are constants.
 
 from __future__ import annotations
 
+import array
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dlbridge import _capsule, tree
 from dlbridge._capsule import Tensor
 from dlbridge.devices import is_host
-from dlbridge.errors import TextError
+from dlbridge.errors import ArgumentTypeError, TextError, a_type
 from dlbridge.frameworks import framework_of
 from dlbridge.gradients.arrays import NAMES, array_framework, composite_framework, leaf_framework
+
+_BUFFERS = array.array, bytearray, memoryview
 
 
 @lru_cache(maxsize=1024)
@@ -23,6 +26,8 @@ def _is_strange(kind: type, callee: str, takes_array_likes: bool) -> bool:
         return leaf.value_of is None and leaf.name not in (*NAMES, callee)
     if takes_array_likes or (framework is not None and framework.name == "flax"):
         return False
+    if issubclass(kind, _BUFFERS):
+        return True
     return framework is not None or tree.has_array_protocol(kind) or hasattr(kind, "__array__")
 
 
@@ -37,16 +42,19 @@ class Test(NamedTuple):
         kind: Any = type(x)
         if not _is_strange(kind, *self) or composite_framework(x) is not None:
             return False
-        return bool(
-            framework_of(kind) or tree.is_array_like(x) or hasattr(kind, "__arrow_c_stream__")
-        )
+        is_known = framework_of(kind) is not None or isinstance(x, _BUFFERS)
+        return is_known or tree.is_array_like(x) or hasattr(kind, "__arrow_c_stream__")
 
 
-def _familiar(x: Any) -> Any:
+def _familiar(x: Any, callee: str) -> Any:
     try:
         found = _capsule.to(x, "dlbridge")
     except TextError:
         return x
+    if isinstance(found, dict) and callee == "numpy":  # which would take that for one object
+        raise ArgumentTypeError(
+            f"this NumPy function takes arrays, not {a_type(x)}. Pass its columns, or a matrix."
+        )
     is_on_device = isinstance(found, Tensor) and not is_host(found.device)
     return found if is_on_device else _capsule.to(found, "numpy")
 
@@ -57,7 +65,8 @@ def without_strangers(arguments: Any, is_stranger: Test) -> tuple[Any, str | Non
     structure = tree.flatten(arguments, lambda x: is_stranger(x) or array_framework(x), leaves)
     homes = {array_framework(x) for x in leaves}
     home = homes.pop() if len(homes) == 1 else None
-    return tree.unflatten(structure, [_familiar(x) if is_stranger(x) else x for x in leaves]), home
+    leaves = [_familiar(x, is_stranger.callee) if is_stranger(x) else x for x in leaves]
+    return tree.unflatten(structure, leaves), home
 
 
 def sent_to(results: Any, home: str) -> Any:

@@ -1,5 +1,7 @@
 """What `wrap` does for kernels and libraries: stated forms, any array, and the light path."""
 
+import array
+
 import jax
 import jax.numpy as jnp
 import mlx.core as mx
@@ -9,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.sparse
 import torch
 import xarray as xr
 from torch.autograd import forward_ad
@@ -52,6 +55,25 @@ def test_and_from_jax(cube):
 def test_its_writes_reach_no_caller(cube, make):
     x = make(X.astype("f4"))
     assert np.array_equal(cube(x), X**3) and np.array_equal(x, X)
+
+
+@pytest.mark.parametrize("scale", [np.float32([2]), torch.tensor([2.0])], ids=["numpy", "torch"])
+def test_nor_do_they_reach_a_buffer_or_a_sparse_matrix(scale):
+    def scaled(x, scale):
+        values = x.data if scipy.sparse.issparse(x) else x
+        values *= scale
+        assert values.dtype == np.float32
+        return values
+
+    f = dl.wrap(scaled, "numpy", dtype="float32", writable=True)
+    matrix, buffer = scipy.sparse.csr_array(np.eye(2)), array.array("d", [1, 1])
+    assert [f(x, scale).tolist() for x in (matrix, buffer, memoryview(buffer))] == [[2, 2]] * 3
+    assert matrix.data.tolist() == buffer.tolist() == [1, 1]
+
+
+def test_outputs_sees_the_stated_dtype():
+    sine = dl.wrap(np.sin, "numpy", dtype="float32", outputs=lambda x: x)
+    assert jax.jit(sine)(jnp.zeros(2, "bfloat16")).dtype == "float32"
 
 
 def test_dtype_serves_a_callee_with_autodiff_and_leaves_integers():
@@ -100,6 +122,9 @@ def test_a_table_is_a_dict_of_columns(make):
 def test_a_numpy_function_gets_a_data_frame_as_it_is():
     by_label = dl.wrap(lambda x, series: x * series.loc[0], "numpy")
     assert by_label(torch.ones(1), pd.Series([2.0, 3.0], index=[1, 0])).tolist() == [3]
+    assert dl.wrap(np.add, "numpy")(torch.ones(1), memoryview(np.ones(1))).tolist() == [2]
+    with pytest.raises(dl.BridgeError, match="Pass its columns"):
+        dl.wrap(np.sum, "numpy", contiguous=True)(pd.DataFrame({"a": [1.0]}))
 
 
 def test_an_mlx_gradient_is_not_cut():
