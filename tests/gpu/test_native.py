@@ -28,10 +28,12 @@ def launch_copy(to, source, stream):
 def test_the_stream_is_the_frameworks_current_one(name, device):
     library = LIBRARIES[name]("side", device)
     with library.current():
-        x = borrow(library.late(1))
+        x = borrow(source := library.late(1))
     handle = getattr(library.stream, "cuda_stream", None) or library.stream.ptr
     assert (x.stream, x.device) == (handle, (CUDA, device)) and library.is_busy()
     assert x.empty(1).stream == handle
+    with library.current():
+        assert library.values(source) == [1]
 
 
 @pytest.mark.parametrize("stream", ["default", "side"])
