@@ -40,7 +40,6 @@ if _TYPE_CHECKING:
         vjp,
     )
     from dlbridge.bridge.composite.rows import ragged
-    from dlbridge.bridge.sharing.entries import attach, handle, share
     from dlbridge.eager.context import Context
     from dlbridge.gradients.errors import CapturedParameterWarning
     from dlbridge.gradients.wrap import wrap
@@ -49,16 +48,17 @@ if _TYPE_CHECKING:
     from dlbridge.ops._extending import register_gradient, register_op
     from dlbridge.ops._variables import Variable
     from dlbridge.overloads import to
+    from dlbridge.shm.entries import attach, handle, share
     from dlbridge.tracing import trace
     from dlbridge.virtual import LoggingHandler, ParallelDevice, register_device
 else:
     to = _capsule.to
 
 _LAZY: dict[str, str] = {
-    "attach": "dlbridge.bridge.sharing.entries",
-    "handle": "dlbridge.bridge.sharing.entries",
+    "attach": "dlbridge.shm.entries",
+    "handle": "dlbridge.shm.entries",
     "ragged": "dlbridge.bridge.composite.rows",
-    "share": "dlbridge.bridge.sharing.entries",
+    "share": "dlbridge.shm.entries",
     "Context": "dlbridge.eager.context",
     "trace": "dlbridge.tracing",
     "LoggingHandler": "dlbridge.virtual",

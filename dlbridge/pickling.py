@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ VERSION = 1
 _CPU = (devices.CPU, 0)
 
 
+by_reference: list[Callable[[Tensor], tuple[Any, ...] | None]] = []
+"""Each is asked whether this pickle can do without the tensor's data."""
+
+
 def _reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
     if not devices.is_host(tensor.device):
         if tensor._guard is not None:  # a custom device knows its own way out
@@ -30,6 +35,9 @@ def _reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
             f"cannot pickle a tensor on {tensor.device}. Move it first: "
             "dl.asarray(t, device='cpu')."
         )
+    for reducer in by_reference:
+        if reduced := reducer(tensor):
+            return reduced
     whole = _capsule.to(tensor, "dlbridge", contiguous=True)
     byte, traits = dtypes.BY_NAME["uint8"]._key, whole._traits & _capsule.TRAITS_READ_ONLY
     raw = _capsule.describe(whole.data_ptr, (whole.nbytes,), None, byte, _CPU, traits, whole)

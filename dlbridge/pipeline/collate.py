@@ -15,9 +15,9 @@ from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.decisions import make_request
-from dlbridge.bridge.sharing.arenas import ALIGNMENT, View, allocate
-from dlbridge.bridge.sharing.opening import IS_BUILT
-from dlbridge.bridge.sharing.sending import torch_worker
+from dlbridge.shm.arenas import ALIGNMENT, View, allocate
+from dlbridge.shm.opening import IS_BUILT
+from dlbridge.shm.keeping import torch_worker
 from dlbridge.devices import CPU, ROCM, is_host, parse_device
 from dlbridge.errors import ArgumentError, ArgumentTypeError, RangeError, a_type, type_name
 from dlbridge.frameworks import Chunks, framework_named

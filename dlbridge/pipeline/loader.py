@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dlbridge.bridge.sharing.sending import torch_worker
+from dlbridge.shm.keeping import torch_worker
 from dlbridge.errors import ArgumentError, ArgumentTypeError, MalformedError, a_type
 from dlbridge.pipeline import state as states
 from dlbridge.pipeline import trainers, version_1

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 
 import dlbridge as dl
-from dlbridge.bridge.sharing import handles
 from dlbridge.pickling import load
+from dlbridge.shm import handles
 from dlbridge.tensors import extent
 from tests.support.producers import DLTensor, Legacy, Versioned, new_capsule
 

@@ -224,7 +224,7 @@ def test_a_killed_worker_is_noticed_while_another_is_busy():
 
 def test_the_fallback_and_then_no_room():
     def without_memfd():
-        from dlbridge.bridge.sharing import memory
+        from dlbridge.shm import memory
 
         memory._has_memfd = lambda: False
         del os.posix_fallocate

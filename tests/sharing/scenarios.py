@@ -1,10 +1,14 @@
 """Programs of several processes. Each runs in a new interpreter, with no framework loaded."""
 
+import collections
 import contextlib
 import ctypes
+import errno
 import gc
+import importlib
 import multiprocessing
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -15,7 +19,15 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import dlbridge as dl
-from tests.support.processes import arena_files, eventually, is_running, open_files, shared_bytes
+from tests.support.processes import (
+    arena_files,
+    drop_privileges,
+    eventually,
+    is_running,
+    mapped_bytes,
+    open_files,
+    shared_bytes,
+)
 
 MIB = 2**20
 FORK = multiprocessing.get_context("fork")
@@ -75,11 +87,10 @@ def every_route(method):
 
 
 def joblib_workers():
-    full(0)  # before joblib is imported
+    tensors = [full(value) for value in range(3)]  # before joblib is imported
     from joblib import Parallel, delayed
     from joblib.externals.loky import get_reusable_executor
 
-    tensors = [full(value) for value in range(3)]
     returned = Parallel(2)(map(delayed(add_one), tensors))
     assert list(map(values, tensors)) == [{1}, {2}, {3}]
     assert [t.data_ptr for t in returned] == [t.data_ptr for t in tensors]
@@ -296,3 +307,179 @@ def dataloader_workers():
     (expected,) = ours
     assert dl.to(batch, "numpy").tolist() == expected.tolist()
     assert next(iter(inner)).tolist() == next(iter(ours)).tolist()
+
+
+def relatives_pool(module, early):
+    """`early` says whether the package is imported before anything is shared."""
+
+    def pool_of_one():
+        if module == "joblib.pool":
+            return importlib.import_module(module).PicklingPool(1)
+        return importlib.import_module(module).Pool(1)
+
+    pool = pool_of_one() if early else None
+    t = full(0)
+    pool = pool or pool_of_one()
+    assert pool.apply(add_one, (t,)).data_ptr == t.data_ptr and values(t) == {1}
+    assert values(dl.attach(dl.handle(made := pool.apply(full, (5,))))) == values(made) == {5}
+    stored = pool.apply(pickle.dumps, (t,))
+    assert len(stored) > MIB and not dl.shares_memory(pickle.loads(stored), t)
+    pool.close()
+    pool.join()
+
+
+def a_relatives_sender_exits_before_its_message_is_read():
+    import multiprocess
+
+    queue = multiprocess.Queue()
+    start(lambda: queue.put(full(1)), context=multiprocess).join()
+    assert values(queue.get()) == {1}
+
+
+def a_lost_message_is_kept_by_its_sender_alone():
+    def echo(pipe):
+        pipe.send(pipe.recv())
+        signal.pause()
+
+    here, there = FORK.Pipe()
+    child = start(echo, there)
+    here.send(full(1))
+    assert here.poll(60)
+    kill(child)
+    assert eventually(lambda: not arena_files())
+
+
+def many_senders_of_one_tensor():
+    def send(pipe):
+        pipe.send(inherited.pop())
+        signal.pause()
+
+    inherited, pipes = [full(7)], [FORK.Pipe() for _ in range(9)]
+    senders = [start(send, there) for _, there in pipes]
+    assert all(here.poll(60) for here, _ in pipes)
+    inherited.clear()
+    for here, _ in pipes:
+        assert values(here.recv()) == {7}
+    assert eventually(lambda: not any(arena_files(sender.pid) for sender in senders))
+
+
+def after_dropping_privileges():
+    def exchange():
+        (here, there), t = FORK.Pipe(), full(0)
+        child = start(lambda: (there.send([add_one(there.recv()), full(9)]), there.recv()))
+        here.send(later := full(1, 20 * MIB))  # in a file that the child did not inherit
+        same, made = here.recv()
+        assert same.data_ptr == later.data_ptr and (values(later), values(made)) == ({2}, {9})
+        kill(child)
+        del t
+
+    exchange()  # imports everything while its files can be read
+    drop_privileges()
+    exchange()
+    assert eventually(lambda: not arena_files())
+
+
+def a_fork_with_no_free_descriptor(delay):
+    os.register_at_fork(after_in_child=lambda: time.sleep(delay))  # runs ahead of dlbridge's
+    t, limits = full(7), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    if not (pid := os.fork()):
+        time.sleep(0.05)
+        os._exit(values(t) != {7})
+    del t
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert not os.waitpid(pid, 0)[1] and eventually(lambda: not arena_files())
+
+
+def ctrl_c_leaks_nothing(others):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def work():
+        for _ in range(3):
+            dl.share(source)
+
+    source, kept, interrupts = np.ones(9000), [full(1) for _ in range(others)], 0
+    work()
+    before = len(open_files()), mapped_bytes(), shared_bytes()
+    signal.signal(signal.SIGALRM, interrupt)
+    sys.unraisablehook = lambda _: None
+    for number in range(2000):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + number * 3e-7)
+            work()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except KeyboardInterrupt:
+            interrupts += 1
+    gc.collect()
+    assert interrupts and (len(open_files()), mapped_bytes(), shared_bytes()) == before
+    assert all(values(t) == {1} for t in kept)
+
+
+def a_long_run(can_discard):
+    """Blocks of many sizes and lives, of which another process holds some."""
+
+    def hold(pipe):
+        held = collections.deque(maxlen=3)
+        while True:
+            held.append(pipe.recv())
+            pipe.send(all(values(t) == {value} for value, t in held))
+
+    from dlbridge.shm import memory
+
+    memory.CAN_DISCARD = can_discard
+    (here, there), random = FORK.Pipe(), np.random.default_rng(0)
+    start(hold, there)
+    recent, lasting, stale = {}, [], []
+    for step in range(800):
+        made = step % 255 + 1, full(step % 255 + 1, int(2 ** random.uniform(8, 21)))
+        value, old = recent.get(place := random.integers(8), made)
+        assert values(old) == {value}
+        recent[place] = made
+        lasting += [full(9, 5000)] * (step % 20 == 0)
+        stale.append(dl.handle(full(1, 9000)))
+        if step % 5 == 0:
+            here.send(made)
+            assert here.recv()
+        assert mapped_bytes() <= 64 * MIB and len(arena_files()) <= 3
+    assert all(values(t) == {9} for t in lasting)
+    assert all(raises(LookupError, "stale", dl.attach, text) for text in stale)
+
+
+def memory_shrinks_after_a_peak(can_discard):
+    from dlbridge.shm import memory
+
+    memory.CAN_DISCARD = can_discard
+    first, peak = full(1), [full(2) for _ in range(100)]
+    latest = peak.pop()
+    peak.clear()
+    for _ in range(100):
+        latest = full(3)
+    assert mapped_bytes() == 16 * MIB and shared_bytes() <= (3 if can_discard else 16) * MIB
+    assert (values(first), values(latest)) == ({1}, {3})
+
+
+def fragments_are_spread_over_files():
+    """The kernel's time for one lock grows with the locks on its file."""
+    kept = [full(1, 8) for _ in range(9000)][::2]
+    inodes = [path.stat().st_ino for path in arena_files()]
+    with open("/proc/locks") as file:
+        table = file.read()
+    locks = [table.count(f":{inode} ") for inode in inodes]
+    assert len(locks) == 3 and 0 < max(locks) <= 2100
+    assert shared_bytes() == len(kept) * resource.getpagesize()
+
+
+def a_full_disk_where_memory_is_a_file():
+    from dlbridge.shm import memory
+
+    memory._has_memfd, memory.CAN_DISCARD = lambda: False, False
+    t, write = full(1), os.pwrite
+
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    os.pwrite = no_space
+    assert raises(MemoryError, "No space left", full, 2)
+    os.pwrite = write
+    assert values(t) == {1} and values(full(3)) == {3}

@@ -27,6 +27,25 @@ from tests.support import ROOT, run_python
         "five_thousand_tensors()",
         "another_user()",
         "no_room()",
+        *(
+            f"relatives_pool({module!r}, {early})"
+            for module in ("multiprocessing", "multiprocess", "billiard", "joblib.pool")
+            for early in (True, False)
+        ),
+        "a_relatives_sender_exits_before_its_message_is_read()",
+        "a_lost_message_is_kept_by_its_sender_alone()",
+        "many_senders_of_one_tensor()",
+        "after_dropping_privileges()",
+        "a_fork_with_no_free_descriptor(0)",
+        "a_fork_with_no_free_descriptor(1.5)",
+        "ctrl_c_leaks_nothing(0)",
+        "ctrl_c_leaks_nothing(1)",
+        "a_long_run(can_discard=True)",
+        "a_long_run(can_discard=False)",
+        "memory_shrinks_after_a_peak(can_discard=True)",
+        "memory_shrinks_after_a_peak(can_discard=False)",
+        "fragments_are_spread_over_files()",
+        "a_full_disk_where_memory_is_a_file()",
     ],
 )
 def test_scenario(call):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import dlbridge as dl
-from dlbridge.bridge.sharing import entries, handles
+from dlbridge.shm import entries, handles
 from tests.support import read_only
 from tests.support.cuda import on_stand_in
 from tests.support.processes import shared_bytes

@@ -1,6 +1,7 @@
 """What Linux tells of processes and of their shared memory."""
 
 import contextlib
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -26,6 +27,21 @@ def shared_bytes(pid="self"):
         with contextlib.suppress(OSError):  # it has just been closed
             total += path.stat().st_blocks * 512
     return total
+
+
+def mapped_bytes():
+    """The address space that this process's shared memory takes."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    ranges = [line.split()[0].split("-") for line in lines if "memfd:dlbridge" in line]
+    return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+
+def drop_privileges():
+    """Afterwards, no other process may open this one's descriptors."""
+    if os.geteuid():
+        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE, which setuid clears too
+    else:
+        os.setuid(65534)
 
 
 def is_running(pid):

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from dlbridge.bridge.sharing import arenas
-from dlbridge.bridge.sharing.arenas import Arena, Block
+from dlbridge.shm import arenas
+from dlbridge.shm.arenas import Arena, Block
 from dlbridge.errors import OutOfMemoryError
 from dlbridge.pipeline.errors import WorkerError
 from dlbridge.pipeline.workers.memory import Loan

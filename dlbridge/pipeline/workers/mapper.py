@@ -16,7 +16,7 @@ from dlbridge import _capsule
 from dlbridge import tree as trees
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.decisions import Request, make_request
-from dlbridge.bridge.sharing import arenas
+from dlbridge.shm import arenas
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.pipeline.columns.inputs import is_array, is_only_whole, is_table, read_here
 from dlbridge.pipeline.columns.passthrough import mark_passed, passes_through

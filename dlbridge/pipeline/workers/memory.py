@@ -17,8 +17,8 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.sharing import arenas, memory
-from dlbridge.bridge.sharing.arenas import ALIGNMENT, Block, View
+from dlbridge.shm import arenas, memory
+from dlbridge.shm.arenas import ALIGNMENT, Block, View
 from dlbridge.errors import ArgumentError
 from dlbridge.tensors import integers
 

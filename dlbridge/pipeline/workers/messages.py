@@ -17,8 +17,8 @@ import numpy as np
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.copying import fill
-from dlbridge.bridge.sharing import arenas
-from dlbridge.bridge.sharing.arenas import Block, View
+from dlbridge.shm import arenas
+from dlbridge.shm.arenas import Block, View
 from dlbridge.devices import is_host
 from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks import Chunks

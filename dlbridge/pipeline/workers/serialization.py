@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dlbridge.bridge.sharing.arenas import Block
+from dlbridge.shm.arenas import Block
 from dlbridge.errors import ArgumentTypeError, OutOfMemoryError
 from dlbridge.pipeline.errors import needed
 from dlbridge.pipeline.workers.memory import Loan, Pool

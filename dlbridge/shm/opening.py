@@ -7,9 +7,9 @@ import os
 import sys
 from typing import NamedTuple
 
-from dlbridge.bridge.sharing import arenas, memory
-from dlbridge.bridge.sharing.arenas import Block
 from dlbridge.errors import ExchangeError
+from dlbridge.shm import arenas, memory
+from dlbridge.shm.arenas import Block
 
 IS_BUILT = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 
@@ -22,7 +22,7 @@ class OtherUserError(ExchangeError, PermissionError):
     """Shared memory that this process may not open."""
 
 
-def open_theirs(pid: int, descriptor: int, name: str, flags: int) -> int | None:
+def _open_theirs(pid: int, descriptor: int, name: str) -> int | None:
     """None unless that descriptor is open, and of the file with this name. The process or the
     number may since have been given to something else, which must not even be opened."""
     try:
@@ -34,7 +34,7 @@ def open_theirs(pid: int, descriptor: int, name: str, flags: int) -> int | None:
             return None
         if os.fstat(path).st_uid != os.geteuid():
             raise PermissionError
-        return os.open(ours, flags)
+        return os.open(ours, os.O_RDWR)
     finally:
         os.close(path)
 
@@ -56,13 +56,14 @@ class Address(NamedTuple):
         return Address(os.getpid(), arena.descriptor, arena.token, block.offset, block.key)
 
     def _arena(self) -> arenas.Arena | None:
-        name = f"/memfd:{arenas.file_name(self.token)} (deleted)"
+        name = f"/memfd:{memory.file_name(self.token)} (deleted)"
         try:
-            descriptor = open_theirs(self.pid, self.descriptor, name, os.O_RDWR)
+            descriptor = _open_theirs(self.pid, self.descriptor, name)
         except PermissionError:
             raise OtherUserError(
                 f"cannot open the shared memory of process {self.pid}: permission denied. Only "
-                "processes of the same user can share memory. Send others a pickle."
+                "processes of the same user can attach, and not to one that has changed its user. "
+                "Send the Tensor through multiprocessing, or send a pickle."
             ) from None
         except OSError:
             with memory.room_for(0):

@@ -10,9 +10,6 @@ from dlbridge._capsule import Tensor
 from dlbridge.bridge import auditing
 from dlbridge.bridge.copying import fill
 from dlbridge.bridge.reading import not_an_array, read, search_for
-from dlbridge.bridge.sharing import arenas, handles, sending
-from dlbridge.bridge.sharing.arenas import ALIGNMENT, Block, View
-from dlbridge.bridge.sharing.opening import IS_BUILT, Address, GoneError
 from dlbridge.devices import CPU, is_host
 from dlbridge.errors import (
     ArgumentError,
@@ -23,6 +20,9 @@ from dlbridge.errors import (
     a_type,
 )
 from dlbridge.frameworks import Chunks, Consumer, framework_named
+from dlbridge.shm import arenas, handles, keeping
+from dlbridge.shm.arenas import ALIGNMENT, Block, View
+from dlbridge.shm.opening import IS_BUILT, Address, GoneError
 from dlbridge.tensors import add_traits, extent, summary
 from dlbridge.tree import Columns, map_leaves
 
@@ -125,7 +125,7 @@ def share(x: Any) -> Any:
     Tensor([7., 0., 0.], dtype=float64)
     """
     _check_platform("share")
-    sending.teach_picklers()
+    keeping.prepare_exit()
     plan = _Plan()
     planned = map_leaves(plan.leaf, x, plan.search)
     if not plan.arrays:
@@ -199,7 +199,7 @@ def attach(text: str, to: Any = "dlbridge") -> Any:
     Tensor([1., 1.], dtype=float32)
     """
     _check_platform("attach")
-    sending.teach_picklers()
+    keeping.prepare_exit()
     text = text.decode("utf-8", "replace") if isinstance(text, bytes) else text
     if not isinstance(text, str):
         raise ArgumentTypeError(f"attach() takes the text of a dl.handle(), not {a_type(text)}.")

@@ -19,9 +19,9 @@ import re
 import struct
 
 from dlbridge import _capsule
-from dlbridge.bridge.sharing.arenas import View
-from dlbridge.bridge.sharing.opening import Address
 from dlbridge.errors import MalformedError
+from dlbridge.shm.arenas import View
+from dlbridge.shm.opening import Address
 
 VERSION = 1
 NOWHERE = Address(0, 0, 0, 0, 0)

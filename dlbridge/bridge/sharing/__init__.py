@@ -1,1 +1,0 @@
-"""Memory that several processes map, and the ways to tell another process where it is."""
