@@ -150,6 +150,8 @@ class Arena:
         self._offsets: list[int] = []
         self._holes = [(-size, 0)]
         """Where its maker puts new blocks: a heap of negated sizes, with offsets."""
+        self._freed: dict[int, int] = {}
+        """The last free block's offset, by its size. Using it first leaves fewer gaps."""
         _arenas[token] = weakref.ref(self)
 
     def _add(self, offset: int, size: int, key: int) -> Block:
@@ -158,7 +160,6 @@ class Arena:
         if offset not in self._blocks:  # or else its last holder is dying, on another thread
             bisect.insort(self._offsets, offset)
         self._blocks[offset] = weakref.ref(block), size
-        memory.lock_shared(self.descriptor, offset, size)
         return block
 
     def _held(self, offset: int) -> Block | None:
@@ -166,22 +167,24 @@ class Arena:
         return None if known is None else known[0]()
 
     def take(self, size: int) -> Block | None:
-        """A new block, from the largest hole."""
-        while self._holes and -self._holes[0][0] >= size:
-            negated, offset = self._holes[0]
-            heapq.heapreplace(self._holes, (negated + size, offset + size))
+        """A new block, if there is a hole for it."""
+        while True:
+            if (offset := self._freed.pop(size, None)) is None:
+                negated, offset = self._holes[0]
+                if -negated < size:
+                    return None
+                heapq.heapreplace(self._holes, (negated + size, offset + size))
             block = self._add(offset, size, _random())
             process.made.add(self)
-            if block.renew(clear=True):
+            if block.renew(clear=True):  # which fails while another process sweeps here
                 return block
-        return None
 
     def find_holes(self, size: int) -> bool:
         """False unless a quarter of the arena is free for such blocks, to pay for the search."""
         holes = sorted((start - end, start) for start, end in self.sweep())
         if sum(-negated // size for negated, _ in holes) * size * 4 < self.size:
             return False
-        self._holes = holes
+        self._freed, self._holes = {}, holes
         return True
 
     def hold(self, offset: int, key: int) -> Block | None:
@@ -201,15 +204,17 @@ class Arena:
             if self.maker is process and not memory.locked_range(self.descriptor, offset, size):
                 return None  # it may lie in one of our holes
             block = self._add(offset, size, key)
+            memory.lock_shared(self.descriptor, offset, size)
             return block if header() == (size, key) else None  # it may have gone before the lock
 
     def _release(self, offset: int) -> None:
         """Any step can be repeated."""
         if offset in self._blocks and not self._held(offset):
             size = self._blocks[offset][1]
-            # In this order, so that of two users who let go at once, one finds itself alone.
-            memory.unlock(self.descriptor, offset, size)
-            if not self._discard(offset, size, HEADER.size) and self.maker is process:
+            # A failed try unlocks too, so of two users who let go at once, one finds itself alone.
+            if any(self._discard(offset, size, HEADER.size) for _ in range(2)):
+                self._freed = {size: offset}
+            elif self.maker is process:
                 start_sweeping()
             place = bisect.bisect_left(self._offsets, offset)
             if self._offsets[place : place + 1] == [offset]:

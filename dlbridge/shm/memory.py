@@ -155,7 +155,8 @@ def lock_shared(descriptor: int, offset: int, size: int) -> None:
 def run_alone(
     action: Callable[[], object], descriptor: int, offset: int, size: int, *, then_share: bool
 ) -> bool:
-    """False, at once, if another process has locked any of the range."""
+    """False, at once, if another process has locked any of the range. Either way, this process
+    then has a shared lock on the range, or none."""
     then = fcntl.LOCK_SH if then_share else fcntl.LOCK_UN
     try:
         try:
@@ -175,10 +176,6 @@ def run_in_turn(action: Callable[[], _T], descriptor: int, offset: int) -> _T:
         return action()
     finally:
         fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, offset)
-
-
-def unlock(descriptor: int, offset: int, size: int) -> None:
-    fcntl.lockf(descriptor, fcntl.LOCK_UN, size, offset)
 
 
 def locked_range(descriptor: int, offset: int, size: int) -> tuple[int, int] | None:

@@ -41,8 +41,8 @@ def _receive_tensor(block: Block, *view: Any) -> Tensor:
     return View(*view).on(block)
 
 
-class _Sent:
-    """Stands for a block, once in a message, however many of its tensors lie in the block."""
+class Sent:
+    """Arrives as its block. A message has one, however many of its tensors lie in the block."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -52,7 +52,7 @@ class _Sent:
         return _receive_block, (Offer.of(self.block), *Transit.begin(self.block)[1:])
 
 
-_sent: weakref.WeakValueDictionary[int, _Sent] = weakref.WeakValueDictionary()
+_sent: weakref.WeakValueDictionary[int, Sent] = weakref.WeakValueDictionary()
 
 
 def _by_address(tensor: Tensor) -> tuple[Any, ...] | None:
@@ -60,7 +60,7 @@ def _by_address(tensor: Tensor) -> tuple[Any, ...] | None:
         return None
     if tensor._guard is not None:
         tensor._guard(tensor, "export")
-    return _receive_tensor, (_sent.setdefault(id(block), _Sent(block)), *View.of(tensor, block))
+    return _receive_tensor, (_sent.setdefault(id(block), Sent(block)), *View.of(tensor, block))
 
 
 def _if_in_a_message(tensor: Tensor) -> tuple[Any, ...] | None:
