@@ -153,6 +153,13 @@ def test_a_stored_handle_is_still_understood():
         dl.attach(STORED)
 
 
+@pytest.mark.parametrize("name", ["share", "handle", "attach"])
+def test_a_stored_pickle_of_the_function_still_opens(name):
+    """As in a pickled `Loader(..., map=dl.share)`."""
+    stored = f"cdlbridge.bridge.sharing.entries\n{name}\n.".encode()
+    assert pickle.loads(stored) is getattr(dl, name)
+
+
 def test_a_descriptor_that_now_names_another_file_is_not_opened(tmp_path):
     with open(tmp_path / "data", "w") as file:
         address, view = handles.read(STORED)
