@@ -10,7 +10,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dlbridge.shm.keeping import torch_worker
 from dlbridge.errors import ArgumentError, ArgumentTypeError, MalformedError, a_type
 from dlbridge.pipeline import state as states
 from dlbridge.pipeline import trainers, version_1
@@ -24,6 +23,7 @@ from dlbridge.pipeline.stages import request_for, source_for
 from dlbridge.pipeline.state import LAST_EPOCH, MOST_RANKS, MOST_ROWS, Position
 from dlbridge.pipeline.transfer import portable_device
 from dlbridge.pipeline.workers.mapper import MOST_WORKERS, Mapper
+from dlbridge.shm.keeping import torch_worker
 
 _PICKLE_VERSION = 2
 

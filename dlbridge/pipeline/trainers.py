@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import multiprocessing.context
 import os
@@ -13,6 +14,9 @@ from typing import Any
 
 from dlbridge.errors import ArgumentError
 from dlbridge.pipeline.state import MOST_STINTS, Position
+from dlbridge.shm.arenas import ALIGNMENT, allocate
+from dlbridge.shm.opening import IS_BUILT
+from dlbridge.shm.sending import Sent
 
 _MOST_WORKERS = 1022
 _TAGS = 2**30
@@ -51,6 +55,13 @@ def is_under_accelerate() -> bool:
     return frame is not None
 
 
+class _Record(ctypes.Structure):
+    _fields_ = (
+        ("entries", ctypes.c_int64 * _MOST_WORKERS),
+        ("position", ctypes.c_uint8 * (40 * MOST_STINTS)),
+    )
+
+
 class WorkerEpochs:
     """Lets a DataLoader's workers agree on the epoch. Each has only a copy of the loader, and by
     default each pass has new workers, which would all take the same epoch.
@@ -62,29 +73,39 @@ class WorkerEpochs:
 
     def __init__(self, position: Position) -> None:
         self.pid = os.getpid()
-        self._entries: Any = multiprocessing.RawArray("q", _MOST_WORKERS)
-        self._position: Any = multiprocessing.RawArray("c", 40 * MOST_STINTS)
+        # On Linux, a `RawValue` is a file in /dev/shm, and a full one ends the process with SIGBUS.
+        self._memory: Any = (
+            allocate(ctypes.sizeof(_Record)) if IS_BUILT else multiprocessing.RawValue(_Record)
+        )
         self.publish(position)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memory": Sent(self._memory) if IS_BUILT else self._memory}
+
+    @property
+    def _record(self) -> Any:
+        return _Record.from_address(self._memory.address + ALIGNMENT) if IS_BUILT else self._memory
+
     def publish(self, position: Position) -> None:
-        self._position.raw = pickle.dumps(position)
-        self._entries[:] = [0] * _MOST_WORKERS
+        data = pickle.dumps(position)
+        self._record.position[: len(data)] = data
+        self._record.entries[:] = [0] * _MOST_WORKERS
 
     def latest(self) -> int | None:
         """The last epoch that workers began since `publish`."""
-        entry: int = max(self._entries[:])
+        entry: int = max(self._record.entries[:])
         return entry // _TAGS - 1 if entry else None
 
     def begin(self, worker: Any, chosen: Position | None) -> Position:
         """Where a worker begins a pass, unless it has `chosen` for itself."""
-        given: Position = pickle.loads(self._position.raw)
-        entries = self._entries[:]
+        given: Position = pickle.loads(bytes(self._record.position))
+        entries = self._record.entries[:]
         tag = (worker.seed - worker.id + worker.num_workers) % _TAGS
         latest = max(entries)
         joins = latest % _TAGS == tag and latest // _TAGS > entries[worker.id] // _TAGS
         begun = latest // _TAGS - joins if latest else given.epoch
         position = chosen or (given if begun == given.epoch else Position(begun))
-        self._entries[worker.id] = (position.epoch + 1) * _TAGS + tag
+        self._record.entries[worker.id] = (position.epoch + 1) * _TAGS + tag
         return position
 
 

@@ -105,3 +105,73 @@ def test_exit_while_the_source_is_busy_in_pytorch():
     next(loader)
     """
     run_python(code)
+
+
+@pytest.mark.parametrize("result", ["dl.share(batch)", "dl.attach(text)"])
+def test_shared_results_need_no_more_descriptors_with_each_epoch(result):
+    code = f"""
+    from tests.support.processes import arena_files, eventually
+
+    text = dl.handle(t := dl.share(np.arange(4)))
+    work = lambda batch: {result}
+    make = lambda: dl.pipeline.Loader(np.arange(12), batch_size=4, map=work, workers=1)
+    for _ in range(3):
+        loader = make()
+        for _ in range(10):
+            assert sum(map(len, loader)) == 12 and len(arena_files()) <= 4
+    del loader, t
+    assert eventually(lambda: not arena_files())
+    """
+    run_python(code)
+
+
+def test_workers_let_go_of_the_memory_of_processes_that_have_ended():
+    code = """
+    import multiprocessing
+    from tests.support.processes import arena_files
+
+    def made_elsewhere():
+        for n in range(12):
+            here, there = multiprocessing.Pipe()
+            send = lambda: there.send(dl.share(np.full(3, n)))
+            (maker := multiprocessing.get_context("fork").Process(target=send)).start()
+            yield here.recv()
+            maker.join()
+
+    work = lambda t: (t, str(len(arena_files())))
+    results = dl.pipeline.parallel_map(work, made_elsewhere(), workers=1, prefetch=1)
+    for n, (array, files) in enumerate(results):
+        assert array.tolist() == [n] * 3 and int(files) <= 6 and len(arena_files()) <= 7
+    """
+    run_python(code)
+
+
+def test_a_loader_puts_nothing_on_a_disk_that_may_be_full():
+    code = """
+    import torch.utils.data
+
+    def mapped_files():
+        lines = open("/proc/self/maps").read().splitlines()
+        return {line for line in lines if " rw-s " in line and "memfd:" not in line}
+
+    dl.share(np.ones(1))
+    before, loader = mapped_files(), dl.pipeline.Loader(np.arange(100), "torch", batch_size=8)
+    assert sum(map(len, loader)) == 100 and mapped_files() == before
+    """
+    run_python(code)
+
+
+def test_collate_in_a_service_that_has_dropped_its_privileges():
+    code = """
+    import numpy.random
+    from torch.utils.data import DataLoader
+    from tests.support.processes import drop_privileges
+
+    samples, collate = [np.full(2**16, n) for n in range(4)], dl.pipeline.collate("torch")
+    options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
+    loader = DataLoader(samples, 2, **options)
+    assert len(list(loader)) == 2  # imports everything while its files can be read
+    drop_privileges()
+    assert [batch[:, -1].tolist() for batch in loader] == [[0, 1], [2, 3]]
+    """
+    run_python(code)

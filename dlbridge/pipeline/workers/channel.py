@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from dlbridge.shm import arenas
-from dlbridge.shm.arenas import Arena, Block
 from dlbridge.errors import OutOfMemoryError
 from dlbridge.pipeline.errors import WorkerError
 from dlbridge.pipeline.workers.memory import Loan
+from dlbridge.shm import arenas
+from dlbridge.shm.arenas import Arena, Block
+from dlbridge.shm.serving import Offer
 
 _HEADER = struct.Struct("=Q")
 _READ_BYTES = 2**16
@@ -34,7 +35,7 @@ class Channel:
         self.unsent = bytearray()
         self._unread = bytearray()
         self._arenas: dict[int, Arena] = {}
-        """Those that both ends have. They stay mapped, so that their pages do."""
+        """Those that one end made, and both have. They stay mapped, so that their pages do."""
         self._to_pass: deque[int] = deque()
         self._passed: deque[int] = deque()
         self._numbers = itertools.count()
@@ -46,11 +47,14 @@ class Channel:
         for number, kept in ((next(self._numbers), kept) for kept in lent):
             block = kept.block if isinstance(kept, Loan) else kept
             arena, self._lent[number] = block.arena, kept
-            if arena.token not in self._arenas:
+            offer = None
+            if arena.token not in self._arenas and arena.maker is not arenas.process:
+                offer = Offer.of(block)  # a third process's: there may be no end of those
+            elif arena.token not in self._arenas:
                 self._arenas[arena.token] = arena
                 self._to_pass.append(arena.descriptor)
                 new.append(arena.token)
-            places.append((number, arena.token, block.offset, block.key, block.published))
+            places.append((number, arena.token, block.offset, block.key, block.published, offer))
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         data = pickle.dumps((body, places, new, dropped), pickle.HIGHEST_PROTOCOL)
         self.unsent += _HEADER.pack(len(data))
@@ -97,8 +101,8 @@ class Channel:
         for token in new:
             self._arenas[token] = arenas.adopt(token, self._passed.popleft())
         loans = []
-        for number, token, offset, key, published in places:
-            if (block := self._arenas[token].hold(offset, key)) is None:
+        for number, token, offset, key, published, offer in places:
+            if (block := offer.hold() if offer else self._arenas[token].hold(offset, key)) is None:
                 raise WorkerError("a worker died while its result was on the way.")
             block.published |= published
             loans.append(Loan(block, number, self._dropped))

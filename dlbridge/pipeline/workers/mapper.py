@@ -16,7 +16,6 @@ from dlbridge import _capsule
 from dlbridge import tree as trees
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.decisions import Request, make_request
-from dlbridge.shm import arenas
 from dlbridge.errors import ArgumentError, ArgumentTypeError, a_type
 from dlbridge.pipeline.columns.inputs import is_array, is_only_whole, is_table, read_here
 from dlbridge.pipeline.columns.passthrough import mark_passed, passes_through
@@ -25,6 +24,7 @@ from dlbridge.pipeline.prefetch import MOST_AHEAD, with_progress
 from dlbridge.pipeline.workers.pool import Crew
 from dlbridge.pipeline.workers.seeds import Seeded, advance
 from dlbridge.pipeline.workers.serialization import Message, pack_function
+from dlbridge.shm import arenas
 from dlbridge.tree import Columns, map_leaves
 
 MOST_WORKERS = 4096

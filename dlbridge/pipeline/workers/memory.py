@@ -17,9 +17,9 @@ import numpy as np
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
+from dlbridge.errors import ArgumentError
 from dlbridge.shm import arenas, memory
 from dlbridge.shm.arenas import ALIGNMENT, Block, View
-from dlbridge.errors import ArgumentError
 from dlbridge.tensors import integers
 
 _IDLE_MESSAGES = 32

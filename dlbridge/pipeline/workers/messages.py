@@ -17,8 +17,6 @@ import numpy as np
 from dlbridge import _capsule
 from dlbridge._capsule import Tensor
 from dlbridge.bridge.copying import fill
-from dlbridge.shm import arenas
-from dlbridge.shm.arenas import Block, View
 from dlbridge.devices import is_host
 from dlbridge.errors import UnsupportedError
 from dlbridge.frameworks import Chunks
@@ -26,6 +24,8 @@ from dlbridge.pipeline.columns.inputs import arrow, has_parts, is_arrow, read_he
 from dlbridge.pipeline.columns.passthrough import is_passed, mark_passed, passes_through
 from dlbridge.pipeline.columns.pieces import library_of
 from dlbridge.pipeline.workers.memory import Loan, Pool
+from dlbridge.shm import arenas
+from dlbridge.shm.arenas import Block, View
 from dlbridge.tree import Columns, map_leaves
 
 _LARGE = 2**15

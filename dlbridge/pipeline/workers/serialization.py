@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dlbridge.shm.arenas import Block
 from dlbridge.errors import ArgumentTypeError, OutOfMemoryError
 from dlbridge.pipeline.errors import needed
 from dlbridge.pipeline.workers.memory import Loan, Pool
 from dlbridge.pipeline.workers.messages import Packed, Packer
+from dlbridge.shm.arenas import Block
 
 Message = tuple[Any, list[Loan | Block]]
 """A body, and the shared memory that goes with it."""
