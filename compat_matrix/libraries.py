@@ -159,7 +159,11 @@ _ALL = (
         "import torch",
         # `data_ptr` is for writing, and would move a copy-on-write tensor.
         "getattr({0}, 'const_data_ptr', {0}.data_ptr)()",
-        {"cpu": _TORCH, "cuda": f"{_TORCH}.cuda()", "cuda_host": f"{_TORCH}.pin_memory()"},
+        {
+            "cpu": f"{_TORCH}.clone()",
+            "cuda": f"{_TORCH}.cuda()",
+            "cuda_host": f"{_TORCH}.pin_memory()",
+        },
         views="torch",
         special={
             "lazy-conjugate": "x = torch.from_numpy(a).conj()",
