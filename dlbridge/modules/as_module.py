@@ -318,7 +318,11 @@ class FunctionModule(Holder):
                 owner, name = self._owner(places[path]), places[path][-1]
                 new = new if isinstance(new, torch.Tensor) else to(new, "torch", copy=True)
                 is_cut = isinstance(function, Model) and function.is_statistic(path)
-                is_followed = new.requires_grad and not (is_cut or "batch_stats" in path)
+                is_cut = is_cut or "batch_stats" in path
+                if tree is self._state and not is_cut and in_transform():
+                    _write(owner, name, new)  # its history ends with the transform
+                    continue
+                is_followed = new.requires_grad and not is_cut
                 if is_followed and running.is_running and tree is self._state:
                     setattr(owner, name, new)  # where a wrapped call looks for a history
                     continue
@@ -365,12 +369,15 @@ def _assign(owner: Any, name: str, new: Any) -> Any:
         elif isinstance(tensor, torch.nn.Parameter):
             tensor.data = new.to(tensor, copy=True)  # the backward pass reads the old memory
             return tensor
-        if tensor.shape == new.shape and (
-            tensor.is_floating_point() or not new.is_floating_point()
-        ):
-            return tensor.copy_(new)
-        setattr(owner, name, new := new.clone())
-        return new
+        return _write(owner, name, new)
+
+
+def _write(owner: Any, name: str, new: Any) -> Any:
+    tensor = getattr(owner, name)
+    if tensor.shape == new.shape and (tensor.is_floating_point() or not new.is_floating_point()):
+        return tensor.copy_(new)
+    setattr(owner, name, new := new.clone())
+    return new
 
 
 def _new_key() -> Any:

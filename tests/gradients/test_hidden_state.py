@@ -1,0 +1,29 @@
+"""State that a transform could lose or update twice: the plain loop's value, or a refusal."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import dlbridge as dl
+
+X = np.arange(8, dtype=np.float32).reshape(2, 4) / 7
+
+
+@pytest.mark.parametrize("derivative", [torch.func.grad, torch.func.jacfwd])
+def test_torch_func_follows_the_state(derivative):
+    def step(parameters, state, key, x):
+        h = parameters["w"] * (x + state["h"])
+        return h, {"h": h}
+
+    module = dl.as_module(step, {"w": jnp.array([2.0])}, "jax", state={"h": jnp.zeros(1)})
+
+    def loss(w):
+        tensors = {"w": w, "h": torch.zeros_like(w)}
+        torch.func.functional_call(module, tensors, torch.ones(1))
+        return torch.func.functional_call(module, tensors, torch.ones(1)).sum()
+
+    assert derivative(loss)(torch.tensor([2.0])).item() == 5  # of w + w * w
