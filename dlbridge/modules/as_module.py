@@ -272,14 +272,21 @@ class FunctionModule(Holder):
         def present() -> Any:
             # The backward pass needs the state as it is now, and the buffers are about to change.
             buffers = [x.clone() for x in self._leaves(state)]
-            return buffers, {name: arguments[name].fork() for name in generators}
+            forks = {name: arguments[name].fork() for name in generators}
+            # A parameter that the model overwrites gets new memory, so this copies none.
+            values = [x.detach() if isinstance(x, torch.nn.Parameter) else None for x in weights]
+            return buffers, forks, values
 
         moves_on = bool(state.paths or generators)
         key = _new_key() if moves_on or getattr(function, "takes_key", True) else None
         if moves_on and not (torch.compiler.is_compiling() or in_transform()):
-            (buffers, forks), is_repeat = self._earlier.exchange(key, present)
+            (buffers, forks, values), is_repeat = self._earlier.exchange(key, present)
         else:
-            (buffers, forks), is_repeat = present(), False
+            (buffers, forks, values), is_repeat = present(), False
+        if is_repeat:
+            weights = list(map(_as_it_was, weights, values))
+        elif model and moves_on and torch.compiler.is_compiling():
+            weights = [x.clone() for x in weights]  # a graph overwrites a parameter in place
         given = [forks.get(index, x) for index, x in enumerate(args)]
         named = {name: forks.get(name, x) for name, x in kwargs.items()}
         if key is not None and weights:
@@ -289,6 +296,12 @@ class FunctionModule(Holder):
             outcome = self._wrapped(*head, self.training, *given, **named)
         else:
             outcome = Outcome(*self._split(self._wrapped(*head, *given, **named)), {}, {})
+        is_unrecorded = outcome.parameters and not (moves_on or torch.compiler.is_compiling())
+        if is_unrecorded and autograd_passes().in_backward():
+            raise GradientError(
+                "a checkpoint repeats a model that overwrites a parameter, whose earlier value is "
+                "not known. Call the module outside the checkpoint."
+            )
         if not is_repeat:
             self._keep(outcome)
         return outcome.result
@@ -356,6 +369,13 @@ class FunctionModule(Holder):
             if type(holder) is torch.nn.Module:  # from release 0.1
                 holder.__class__, holder._linked = Weights, {}
         self._set_up()
+
+
+def _as_it_was(weight: Any, value: Any) -> Any:
+    """With that value, and its own gradient."""
+    if value is None or value.data_ptr() == weight.data_ptr():
+        return weight
+    return value + (weight - weight.detach())
 
 
 def _assign(owner: Any, name: str, new: Any) -> Any:

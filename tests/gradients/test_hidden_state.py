@@ -27,3 +27,26 @@ def test_torch_func_follows_the_state(derivative):
         return torch.func.functional_call(module, tensors, torch.ones(1)).sum()
 
     assert derivative(loss)(torch.tensor([2.0])).item() == 5  # of w + w * w
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "reentrant", "compile"])
+def test_a_parameter_that_the_model_overwrites(how):
+    from flax import nnx
+
+    class Halving(nnx.Module):
+        def __init__(self):
+            self.w, self.calls = nnx.Param(jnp.array([4.0])), nnx.BatchStat(jnp.zeros(()))
+
+        def __call__(self, x):
+            y = self.w[...] ** 2 * x
+            self.w[...] = self.w[...] / 2
+            self.calls[...] += 1
+            return y
+
+    module, x = dl.as_module(Halving()), torch.ones(1, requires_grad=True)
+    if how == "compile":
+        y = torch.compile(module, backend="aot_eager")(x)
+    else:
+        y = checkpoint(module, x, use_reentrant=how == "reentrant")
+    y.backward()
+    assert [t.item() for t in (y, x.grad, module.w.grad, module.w)] == [16, 16, 8, 2]
