@@ -50,3 +50,23 @@ def test_a_parameter_that_the_model_overwrites(how):
         y = checkpoint(module, x, use_reentrant=how == "reentrant")
     y.backward()
     assert [t.item() for t in (y, x.grad, module.w.grad, module.w)] == [16, 16, 8, 2]
+
+
+@pytest.mark.parametrize("kind", ["counter", "noise", "eager", "none"])
+def test_a_checkpoint_repeats_tensorflow_only_without_state(kind):
+    import tensorflow as tf
+
+    count, generator = tf.Variable(3.0, trainable=False), tf.random.Generator.from_seed(0)
+    function = {
+        "counter": lambda x: x * count.assign_add(1.0),
+        "noise": lambda x: x * generator.normal([1]),
+        "eager": lambda x: x * count.assign_add(1.0).numpy(),
+        "none": lambda x: x * count,
+    }[kind]
+    x = torch.ones(1, requires_grad=True)
+    y = checkpoint(dl.wrap(function, "tensorflow"), x, use_reentrant=False)
+    if kind == "none":
+        assert torch.autograd.grad(y, x)[0].item() == 3
+    else:
+        with pytest.raises(dl.GradientError, match="outside the checkpoint"):
+            y.backward()

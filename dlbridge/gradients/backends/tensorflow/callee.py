@@ -68,6 +68,13 @@ def _survey(signature: Signature, constants: Arrays, operands: Sequence[Spec]) -
     return _Survey(description, traced.variables, random_op, any(map(_WRITING_OP.match, names)))
 
 
+def _surveyed(signature: Signature, constants: Arrays, operands: Arrays) -> _Survey:
+    if "survey" not in signature.notes:
+        signature.notes["survey"] = _survey(signature, constants, [spec_of(x) for x in operands])
+    survey: _Survey = signature.notes["survey"]
+    return survey
+
+
 @contextmanager
 def _restored(variables: Sequence[Any]) -> Iterator[None]:
     """Undoes updates of state, such as batch norm's moving averages."""
@@ -141,12 +148,25 @@ class TensorFlowCallee(Callee):
         return scope if tf.config.list_logical_devices("GPU") else nullcontext()
 
     def first_run(self, signature: Signature, constants: Arrays, operands: Arrays) -> Outputs:
+        if scene.current.get().is_tentative:
+            self._check_stateless(signature, constants, operands)
         if not signature.differentiable or signature.notes.get("checked"):
             return super().first_run(signature, constants, operands)
         with tf.GradientTape() as tape:
             outputs = super().first_run(signature, constants, operands)
         self._warn(signature, tape.watched_variables())
         return outputs
+
+    def _check_stateless(self, signature: Signature, constants: Arrays, operands: Arrays) -> None:
+        """A replica shares TensorFlow's variables and generators, so it shows no change to them."""
+        survey = _surveyed(signature, constants, operands)
+        changes = survey.assigns or survey.random_op is not None
+        if not (changes or survey.description):  # it may run only eagerly
+            run = super().first_run
+            first, second = (run(signature, constants, operands)[0] for _ in range(2))
+            changes = self.is_set(self.any_drifted(zip(first, second, strict=True), exact=True))
+        if changes:
+            raise scene.ChangedStateError(signature.title)
 
     def _warn(self, signature: Signature, variables: Sequence[Any]) -> None:
         signature.note_captured(
@@ -159,10 +179,7 @@ class TensorFlowCallee(Callee):
     def rerun(
         self, signature: Signature, constants: Arrays, operands: Arrays, state: Arrays
     ) -> tuple[list[Any], bool]:
-        if "survey" not in signature.notes:
-            specs = [spec_of(x) for x in operands]
-            signature.notes["survey"] = _survey(signature, constants, specs)
-        survey = signature.notes["survey"]
+        survey = _surveyed(signature, constants, operands)
         if survey.random_op and signature.options.verify:
             raise GradientError(
                 f"this derivative has to run {signature.title} again, and TensorFlow cannot replay "
