@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from dlbridge._capsule import to_alias as to
 from dlbridge.eager.locks import new_lock
@@ -84,6 +85,9 @@ class _Survey(kinds.Shared):
         holders = [x for x in snapshot.holders if x in owned]
         self.plan = Plan(snapshot, [*holders, *values], copies=is_pure)
         self.with_caches = [x for x in module.modules() if hasattr(type(x), "_clear_cache")]
+        observers = [x for x in module.modules() if isinstance(x, FakeQuantizeBase | ObserverBase)]
+        self.statistics = {id(x) for owner in observers for x in owner.buffers(recurse=False)}
+        self.statistics |= {id(x) for name, x in self.buffers.items() if name.endswith(STATISTICS)}
         self.is_whole = all(id(x) in snapshot.nodes for x in self.tensors.values())
 
 
@@ -167,8 +171,8 @@ class _Module(Isolating):
                 given[id(survey.tensors[name])] = _hooked(name, parameters[name], hooks)
         for name, x in buffers.items():
             own = survey.buffers[name]
-            # Batch norm refuses these if they want a gradient, as any carry of a scan does.
-            x = x.detach() if name.endswith(STATISTICS) else x
+            # PyTorch refuses these if they want a gradient, as any carry of a scan does.
+            x = x.detach() if id(own) in survey.statistics else x
             # JAX has narrowed a counter to 32 bits.
             given[id(own)] = x.to(x.dtype if x.is_floating_point() else own.dtype, copy=True)
         replica = Replica(survey.plan, given)

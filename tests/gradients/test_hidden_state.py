@@ -70,3 +70,17 @@ def test_a_checkpoint_repeats_tensorflow_only_without_state(kind):
     else:
         with pytest.raises(dl.GradientError, match="outside the checkpoint"):
             y.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.ao.quantization")
+def test_a_quantiser_in_chained_calls():
+    module = nn.Sequential(nn.Linear(4, 4), torch.ao.quantization.FakeQuantize())
+    apply, parameters, state = dl.as_function(module, "jax", stateful=True)
+
+    def loss(parameters):
+        y, later = apply(parameters, state, None, jnp.asarray(X))
+        return apply(parameters, later, None, y)[0].sum()
+
+    found = jax.grad(loss)(parameters)
+    module(module(torch.tensor(X))).sum().backward()
+    np.testing.assert_allclose(found["0.weight"], module[0].weight.grad, atol=1e-5)
