@@ -84,3 +84,15 @@ def test_a_quantiser_in_chained_calls():
     found = jax.grad(loss)(parameters)
     module(module(torch.tensor(X))).sum().backward()
     np.testing.assert_allclose(found["0.weight"], module[0].weight.grad, atol=1e-5)
+
+
+def test_the_way_out_keeps_a_frozen_layer_frozen():
+    module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).requires_grad_(False)
+    wrapped = dl.wrap(module, "torch")
+    (step := jax.jit(wrapped))(X)
+    module[1].eval()
+    with pytest.raises(Exception, match="in different modes") as caught:
+        step(X)
+    assert "training=True" not in str(caught.value).rpartition("was traced in")[2]
+    jax.jit(lambda x: wrapped(x))(X)
+    assert module[1].num_batches_tracked == 1

@@ -102,11 +102,16 @@ def _check_modes(signature: Signature, now: Scene, snapshot: Snapshot) -> None:
         return
     for node in () if knowledge_of(signature).sets_modes else now.traced.noted(_modules):
         if _mode(snapshot.nodes.get(id(node.x), node)) != _mode(node):
+            way_out = (
+                "or give dl.wrap or dl.as_function training=True or training=False."
+                if len(set(snapshot.noted(modes))) == 1
+                else "since its modules are in different modes, which one setting cannot give."
+            )
             raise GradientError(
                 f"{signature.title} was traced in {'training' if _mode(node) else 'evaluation'} "
                 f"mode, and its {type(node.x).__name__} is now in the other. Compiled code holds "
                 "for one mode. Compile a function of its own for each, and call it in that mode, "
-                "or give dl.wrap or dl.as_function training=True or training=False."
+                + way_out
             )
 
 
