@@ -92,6 +92,12 @@ def present_modes(snapshot: Snapshot) -> tuple[bool, ...]:
     return tuple([node.x.training for node in snapshot.noted(_modules)])
 
 
+def _was_lazy(node: Node) -> bool:
+    """Whether it has changed its class since, which no replica can undo."""
+    had_hook = node.attributes is not None and "_initialize_hook" in node.attributes.items
+    return had_hook and not hasattr(node.x, "initialize_parameters")
+
+
 def _owned(snapshot: Snapshot) -> set[Node]:
     return snapshot.owned_by(snapshot.noted(_modules))
 
@@ -414,6 +420,11 @@ def rerun(
             start = Start(scene.current.get().snapshot(), Settings.current())
         if start.obstacle or known.writes_elsewhere:
             raise IsolationError(start.obstacle or "it writes to a tensor that cannot be copied")
+        if any(map(_was_lazy, start.snapshot.noted(_modules))):
+            raise GradientError(
+                f"this derivative has to run {signature.title} again, and that call has "
+                "initialised a lazy module. Call the module once beforehand."
+            )
         while True:
             run = _Run(signature, constants, operands, lasts=False)
             run.is_first, run.generators = False, start.generators
