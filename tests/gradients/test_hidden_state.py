@@ -105,3 +105,15 @@ def test_a_lazy_module_must_be_called_before_a_replay():
         jax.grad(jax.checkpoint(lambda x: wrapped(x).sum()))(X)
     found = jax.grad(jax.checkpoint(lambda x: wrapped(x).sum()))(X)
     np.testing.assert_allclose(found[0], module.weight.detach().sum(0), atol=1e-6)
+
+
+def test_a_mapped_cond_around_a_stateful_call():
+    wrapped = dl.wrap(module := nn.BatchNorm1d(4, affine=False), "torch")
+
+    def row(i):
+        return jax.lax.cond(i != 1, lambda x: wrapped(x).sum(), jnp.sum, jnp.asarray(X))
+
+    with pytest.raises(NotImplementedError, match=r"jax\.lax\.map"):
+        jax.vmap(row)(jnp.arange(3))
+    jax.block_until_ready(jax.lax.map(row, jnp.arange(3)))
+    assert module.num_batches_tracked == 2

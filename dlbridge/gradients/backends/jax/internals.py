@@ -18,6 +18,7 @@ from jax.interpreters import ad, mlir
 
 from dlbridge.frameworks.base import passes
 from dlbridge.gradients.backends.self_tests import missing, passes_alone
+from dlbridge.gradients.errors import NoDerivativeError
 
 
 def _never_rematerialize(primitive: Any, notify: Callable[..., None]) -> None:
@@ -164,7 +165,27 @@ def _effects() -> Effects:
     tables.partial_eval_kept_effects.add_type(Kept)
     tables.ordered_effects.add_type(Ordered)
     tables.shardable_ordered_effects.add_type(Ordered)
+    _explain_mapped_cond(Ordered)
     return Effects(Ordered(), Kept())
+
+
+def _explain_mapped_cond(ordered: type) -> None:
+    """JAX refuses it too, and speaks only of an IO effect."""
+    batchers = _private("interpreters.batching").fancy_primitive_batchers
+    cond = _private("lax.control_flow.conditionals").cond_p
+    theirs = batchers[cond]
+
+    def rule(batch: Any, operands: Any, axes: Any, **params: Any) -> Any:
+        found = [x for branch in params["branches"] for x in branch.effects]
+        if axes[0] is not None and any(isinstance(x, ordered) for x in found):
+            raise NoDerivativeError(
+                "vmap would run every branch of this cond for every row, and one has a wrapped "
+                "call that changes state or draws numbers. Use jax.lax.map, or pass the state in "
+                "and out, as dl.as_function(..., stateful=True) does."
+            )
+        return theirs(batch, operands, axes, **params)
+
+    batchers[cond] = rule
 
 
 def lower_in_order(context: Any, run: Callable[..., None], operands: Sequence[Any]) -> Any:
