@@ -68,7 +68,7 @@ def test_a_checkpoint_repeats_tensorflow_only_without_state(kind):
     if kind == "none":
         assert torch.autograd.grad(y, x)[0].item() == 3
     else:
-        with pytest.raises(dl.GradientError, match="outside the checkpoint"):
+        with pytest.raises(dl.BridgeError, match="outside the checkpoint"):
             y.backward()
 
 
