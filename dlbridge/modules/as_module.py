@@ -285,8 +285,6 @@ class FunctionModule(Holder):
             (buffers, forks, values), is_repeat = present(), False
         if is_repeat:
             weights = list(map(_as_it_was, weights, values))
-        elif model and moves_on and torch.compiler.is_compiling():
-            weights = [x.clone() for x in weights]  # a graph overwrites a parameter in place
         given = [forks.get(index, x) for index, x in enumerate(args)]
         named = {name: forks.get(name, x) for name, x in kwargs.items()}
         if key is not None and weights:
@@ -294,6 +292,11 @@ class FunctionModule(Holder):
         head = self._built(self._weights, weights), self._built(state, buffers.copy()), key
         if model:
             outcome = self._wrapped(*head, self.training, *given, **named)
+            if outcome.parameters and torch.compiler.is_compiling():
+                # A graph overwrites them in place, and Inductor would drop a plain clone. The model
+                # is a pure function, so this call replaces the one above.
+                copies = self._built(self._weights, [histories.linked(x, "") for x in weights])
+                outcome = self._wrapped(copies, *head[1:], self.training, *given, **named)
         else:
             outcome = Outcome(*self._split(self._wrapped(*head, *given, **named)), {}, {})
         is_unrecorded = outcome.parameters and not (moves_on or torch.compiler.is_compiling())
