@@ -271,7 +271,7 @@ class FunctionModule(Holder):
 
         def present() -> Any:
             # The backward pass needs the state as it is now, and the buffers are about to change.
-            buffers = [x.clone() for x in self._leaves(state)]
+            buffers = list(map(histories.copied, self._leaves(state)))
             forks = {name: arguments[name].fork() for name in generators}
             # A parameter that the model overwrites gets new memory, so this copies none.
             values = [x.detach() if isinstance(x, torch.nn.Parameter) else None for x in weights]
@@ -293,9 +293,8 @@ class FunctionModule(Holder):
         if model:
             outcome = self._wrapped(*head, self.training, *given, **named)
             if outcome.parameters and torch.compiler.is_compiling():
-                # A graph overwrites them in place, and Inductor would drop a plain clone. The model
-                # is a pure function, so this call replaces the one above.
-                copies = self._built(self._weights, [histories.linked(x, "") for x in weights])
+                # A graph overwrites them in place. The model is pure, so it can be called again.
+                copies = self._built(self._weights, list(map(histories.copied, weights)))
                 outcome = self._wrapped(copies, *head[1:], self.training, *given, **named)
         else:
             outcome = Outcome(*self._split(self._wrapped(*head, *given, **named)), {}, {})

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from dlbridge.gradients.backends.torch.internals import in_transform
+
 _modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
@@ -43,3 +45,8 @@ linked.register_autograd(
     lambda ctx, gradient: (_cut(gradient, ctx.module), None),
     setup_context=lambda ctx, inputs, output: setattr(ctx, "module", inputs[1]),
 )
+
+
+def copied(x: Any) -> Any:
+    """For a backward pass that comes after `x` is overwritten. Inductor would drop a clone."""
+    return linked(x, "") if torch.compiler.is_compiling() and not in_transform() else x.clone()
