@@ -12,7 +12,7 @@ from dlbridge import tree as trees
 from dlbridge.devices import Device, parse_device
 from dlbridge.errors import ArgumentTypeError, BridgeError
 from dlbridge.gradients import backend, strangers
-from dlbridge.gradients.arrays import DIFFERENTIATING, NAMES, array_framework, value_of
+from dlbridge.gradients.arrays import DIFFERENTIATING, array_framework, value_of
 from dlbridge.gradients.call import Call, RunInfo
 from dlbridge.gradients.errors import GradientError, NumbersInResults
 from dlbridge.gradients.program import pick
@@ -149,11 +149,6 @@ def _accelerator_of(arrays: Sequence[Any]) -> Device | None:
 
 def _caller_among(names: Sequence[str], callee: str) -> str:
     present = set(names)
-    if others := present - {*NAMES, callee}:
-        raise ArgumentTypeError(
-            f"a wrapped function takes arrays of {', '.join(NAMES)}, not of "
-            f"{', '.join(sorted(others))}. Convert them first, with dl.to."
-        )
     callers = sorted(present.intersection(DIFFERENTIATING) - {callee})
     if len(callers) > 1:
         raise ArgumentTypeError(

@@ -50,6 +50,8 @@ def _familiar(x: Any, callee: str) -> Any:
     try:
         found = _capsule.to(x, "dlbridge")
     except TextError:
+        if array_framework(x):
+            raise
         return x
     if isinstance(found, dict) and callee == "numpy":  # which would take that for one object
         raise ArgumentTypeError(

@@ -57,7 +57,8 @@ def test_an_array_arrives_with_its_shape_and_the_plan_is_true(library, target):
     with dl.audit() as log:
         y = dl.to({"x": x}, target)["x"]
     assert np.asarray(y).dtype == a.dtype and np.array_equal(np.asarray(y), a)
-    assert plan.shares == dl.shares_memory(y, a) == dl.shares_memory(y, x) == (library in LENDING)
+    shares = library in LENDING and target not in ("jax", "tensorflow")  # which are immutable
+    assert plan.shares == dl.shares_memory(y, a) == dl.shares_memory(y, x) == shares
     assert [(c.reasons, c.nbytes) for c in log.copies] == [(plan.reasons, a.nbytes)][plan.shares :]
     assert not dl.shares_memory(dl.to(x, target, copy=True), a)
     if library in COPYING:

@@ -136,5 +136,5 @@ def test_what_is_no_array_gets_advice_that_fits():
         dl.to("torch", A)
     with pytest.raises(TypeError, match="state_dict"):
         dl.to(torch.nn.Linear(1, 1), "numpy")
-    with pytest.raises(TypeError, match="dataclasses"):
+    with pytest.raises(TypeError, match="attribute 'a' holds an array.*dataclass"):
         dl.to(argparse.Namespace(a=A), "torch")

@@ -226,7 +226,7 @@ def test_graph_from_another_process_is_refused_by_name():
         (lambda: dl.wrap(jnp.sin, "jax", vjp=jnp.cos), ValueError, "has its own autodiff"),
         (lambda: dl.wrap(np.sin, "numpy", vjp=3), TypeError, "must be a function"),
         (lambda: dl.wrap(jnp.add, "jax")(torch.ones(1), tf.ones(1)), TypeError, "mix tensorflow"),
-        (lambda: dl.wrap(jnp.sin, "jax")(pa.array([1.0])), TypeError, "not of pyarrow"),
+        (lambda: dl.wrap(jnp.sin, "jax")(pa.array(["a"])), TypeError, "string"),
         (lambda: dl.wrap(jnp.sin, "jax")(torch.eye(2).to_sparse_bsr((1, 1))), TypeError, "blocks"),
         (lambda: dl.wrap(torch.sin, "torch")(jax.random.key(0)), TypeError, "key_data"),
         (lambda: dl.wrap(jnp.sin, "jax")(tf.ragged.constant([[[1.0], []]])), TypeError, "ragged"),
