@@ -141,7 +141,7 @@ def test_each_allocation_may_fail():
     pytest.importorskip("_testcapi")
     printed = run_python("""
         from tests.capsule.test_stress import fail_each_allocation
-        a = np.arange(6.0).reshape(2, 3)
+        a = np.arange(6.0).reshape(2, 3, 1, 1, 1, 1, 1)  # too many axes for a recycled manager
         t, view, flipped = dl.from_dlpack(a), memoryview(a), a[::-1]
 
         class Other:
