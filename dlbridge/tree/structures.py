@@ -94,7 +94,7 @@ def flatten(x: Any, is_leaf: Test, leaves: list[Any]) -> Structure:
     """The structure of `x`, whose leaves are appended to `leaves`. A record is a static value, so
     that a wrapped function gets the very object."""
     search = Search(lambda each: is_array_like(each) or is_leaf(each), "never")
-    return _Flattening(is_leaf, leaves, search).run(x)
+    return _run(_Flattening(is_leaf, leaves, search), x)
 
 
 def split(tree: Any, search: Search | None = None) -> tuple[list[Any], Structure]:
@@ -102,8 +102,12 @@ def split(tree: Any, search: Search | None = None) -> tuple[list[Any], Structure
     if type(tree) is Tensor:
         return [tree], LEAF
     leaves: list[Any] = []
+    return leaves, _run(_Flattening(None, leaves, search or Search(is_array_like)), tree)
+
+
+def _run(flattening: _Flattening, x: Any) -> Structure:
     try:
-        return leaves, _Flattening(None, leaves, search or Search(is_array_like)).run(tree)
+        return flattening.run(x)
     except RecursionError:
         raise ArgumentError("the container holds itself, or is nested too deeply.") from None
 

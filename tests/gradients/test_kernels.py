@@ -154,3 +154,10 @@ def test_a_trace_or_a_tangent_is_not_passed_over():
     assert torch.vmap(sine)(x[None]).tolist() == [sine(x).tolist()]
     with forward_ad.dual_level(), pytest.raises(dl.BridgeError, match="no autodiff"):
         sine(forward_ad.make_dual(x, x))
+
+
+def test_a_container_that_holds_itself_is_refused():
+    cyclic = {"x": X}
+    cyclic["again"] = cyclic
+    with pytest.raises(dl.BridgeError, match="holds itself"):
+        dl.wrap(len, "torch")(cyclic)
