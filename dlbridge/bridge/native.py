@@ -8,8 +8,7 @@ from typing import Any
 
 from dlbridge import _capsule, dtypes
 from dlbridge._capsule import Tensor
-from dlbridge.bridge.writing import listeners
-from dlbridge.devices import is_host
+from dlbridge.bridge.writing import before_write
 from dlbridge.errors import ArgumentError, ArgumentTypeError, BridgeError
 from dlbridge.frameworks import framework_named, framework_of
 from dlbridge.frameworks.native import FRAMEWORK
@@ -53,10 +52,7 @@ def _write(x: Any, view: Tensor) -> None:
     if framework is not None and framework.note_write is not None:
         framework.note_write(x)
     if view.size:
-        for listener in listeners:
-            listener(view)
-        if is_host(view.device):
-            _capsule.wait_for(view)  # a transfer may still be reading it
+        before_write(view)
 
 
 def _refuse(tensor: Tensor, key: int, ndim: int) -> None:

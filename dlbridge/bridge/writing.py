@@ -80,6 +80,13 @@ def _fill_on_host(view: Tensor, values: Tensor | Chunks, first: Tensor, consumer
     fill(view, values)
 
 
+def before_write(view: Tensor) -> None:
+    for listener in listeners:
+        listener(view)
+    if is_host(view.device):
+        _capsule.wait_for(view)  # a transfer may still be reading it
+
+
 def copy_into(destination: Any, source: Any) -> None:
     """Fill an existing array with the values of another, of the same shape and any framework.
 
@@ -114,12 +121,10 @@ def copy_into(destination: Any, source: Any) -> None:
     check_cast(first.dtype, view.dtype)
     if not view.size:
         return
-    for listener in listeners:
-        listener(view)
+    before_write(view)
     if not is_host(view.device):
         transfers.fill_on_device(opened, view, source, values, consumer)
     else:
-        _capsule.wait_for(view)  # a transfer may still be reading it
         _fill_on_host(view, values, first, consumer)
     name = framework.name if framework else type_name(destination)
     auditing.record(("requested",), view.nbytes, summary(first.dtype, view.shape), name)
